@@ -1,0 +1,3 @@
+//! Safe wrappers for the kernel interfaces that smpdc uses. Every `unsafe` line of the project is here.
+
+#![allow(unsafe_code)]

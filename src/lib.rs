@@ -1,0 +1,1 @@
+//! smpdc: fenced, serializable, exactly-once commits for the workflows of one machine.
