@@ -1,1 +1,5 @@
 //! smpdc: fenced, serializable, exactly-once commits for the workflows of one machine.
+
+// Hidden modules are public for this package's binary, tests and benchmarks alone, and promise nothing.
+#[doc(hidden)]
+pub mod protocol;

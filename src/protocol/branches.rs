@@ -1,0 +1,140 @@
+//! `branch.*`.
+
+use super::commits::check_payload;
+use super::limits::{PARENTS_MAX, check_count, check_duration, check_keys, check_label};
+use super::limits::{check_lifetime, check_prefix, check_size};
+use super::state::check_scan;
+use super::{Effect, Error, Text, Validate, Value, Write};
+
+params! {
+    BranchBegin { domain: Text } optional { parents: Vec<Text>, keys: Vec<Text>, tentative: bool, ttl_ms: Option<u64> };
+    BranchGet { domain: Text, branch: Text, keys: Vec<Text> };
+    BranchScan { domain: Text, branch: Text, prefix: Text } optional { after: Option<Text>, limit: Option<usize> };
+    BranchWrite { domain: Text, branch: Text } optional { writes: Vec<Write>, effects: Vec<Effect> };
+    BranchPrepare { domain: Text, branch: Text } optional { writes: Vec<Write>, effects: Vec<Effect> };
+    BranchCommit { domain: Text, branch: Text, fence: Text, op: Text } optional {
+        namespace: Text,
+        schema: Text,
+        epoch: u64,
+        writes: Vec<Write>,
+        effects: Vec<Effect>,
+        settles: Vec<Text>,
+    };
+    BranchAbort { domain: Text, branch: Text };
+    BranchStatus { domain: Text, branch: Text } optional { wait_ms: u64 };
+    BranchWatch { domain: Text, prefix: Text } optional { cursor: Option<Text>, wait_ms: u64 };
+}
+
+results! {
+    /// `tentative` says that the value comes from a write that is not committed and durable.
+    BranchEntry { key: Text, value: Option<Value>, tentative: bool };
+    /// `tentative` says that the snapshot holds decisions that are not yet durable.
+    Begun { branch: Text, snapshot: u64, tentative: bool, entries: Vec<BranchEntry> };
+    BranchEntries { entries: Vec<BranchEntry> };
+    BranchScanned { entries: Vec<BranchEntry>, more: bool };
+
+    BranchInfo { state: BranchState, progress: Progress, index: Option<u64> };
+    /// Six kinds of progress, none of which implies the next.
+    Progress {
+        compute: ComputeProgress,
+        verify: VerifyProgress,
+        prepare: PrepareProgress,
+        decision: DecisionProgress,
+        effects: EffectsProgress,
+        observer: ObserverProgress,
+    };
+
+    BranchEvents { events: Vec<BranchEvent>, cursor: Text };
+    BranchEvent {
+        branch: Text,
+        event: BranchEventKind,
+        /// The keys that the branch writes under the watched prefix.
+        keys: Vec<Text>,
+        index: Option<u64>,
+        tentative: bool,
+    };
+}
+
+words! {
+    BranchState {
+        Open,
+        /// Frozen: others may build on it.
+        Prepared,
+        /// Its commit waits for its parents.
+        Waiting,
+        Committed,
+        /// Its commit did not write the record. That includes `already_decided`.
+        Refused,
+        /// By `branch.abort`, or because its connection closed.
+        Aborted,
+        /// An ancestor ended without its commit.
+        Invalidated,
+        /// Its `ttl_ms` ran out.
+        Expired,
+    };
+
+    ComputeProgress { Running, Done, Abandoned };
+    VerifyProgress { Pending, Passed, Failed };
+    PrepareProgress { Open, Prepared };
+    DecisionProgress { Undecided, Requested, Durable, Refused };
+    EffectsProgress { None, Buffered, Pending, Settled, Dropped };
+    ObserverProgress { Private, Provisional, Visible, Withdrawn };
+    BranchEventKind { Prepared, Committed, Invalidated };
+}
+
+impl Validate for BranchBegin {
+    fn validate(&self) -> Result<(), Error> {
+        check_size("parents", self.parents.len(), PARENTS_MAX, "items")?;
+        check_keys(&self.keys)?;
+        check_lifetime("ttl_ms", self.ttl_ms)
+    }
+}
+
+impl Validate for BranchGet {
+    fn validate(&self) -> Result<(), Error> {
+        check_keys(&self.keys)
+    }
+}
+
+impl Validate for BranchScan {
+    fn validate(&self) -> Result<(), Error> {
+        check_scan(&self.prefix, self.after.as_deref(), self.limit)
+    }
+}
+
+impl Validate for BranchWrite {
+    fn validate(&self) -> Result<(), Error> {
+        check_payload(&self.writes, &self.effects)
+    }
+}
+
+impl Validate for BranchPrepare {
+    fn validate(&self) -> Result<(), Error> {
+        check_payload(&self.writes, &self.effects)
+    }
+}
+
+impl Validate for BranchCommit {
+    fn validate(&self) -> Result<(), Error> {
+        self.key().validate()?;
+        check_label("fence", &self.fence)?;
+        check_payload(&self.writes, &self.effects)?;
+        check_count("settles", self.settles.len())?;
+        self.settles.iter().try_for_each(|claim| check_label("claim", claim))
+    }
+}
+
+impl Validate for BranchAbort {}
+
+impl Validate for BranchStatus {
+    fn validate(&self) -> Result<(), Error> {
+        check_duration("wait_ms", self.wait_ms)
+    }
+}
+
+impl Validate for BranchWatch {
+    fn validate(&self) -> Result<(), Error> {
+        check_prefix("prefix", &self.prefix)?;
+        check_duration("wait_ms", self.wait_ms)
+    }
+}

@@ -1,0 +1,154 @@
+//! The answer to a commit.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{CommitKey, Durability, Text};
+
+results! {
+    /// The facts of a commit. Every repeat of it gets the same ones.
+    Receipt {
+        index: u64,
+        durability: Durability,
+        /// The result of each `add`, by key.
+        sums: BTreeMap<Text, i64>,
+        /// In the order of the effects' names.
+        effect_keys: Vec<Text>,
+    };
+}
+
+words! {
+    /// What a refused caller can do next.
+    Retry {
+        Never,
+        /// Send the same proposal again, later.
+        Same,
+        /// Read again, compute again, and propose under the same key.
+        Recompute,
+    };
+
+    ConflictClass { Phantom, WriteWrite };
+    RejectReason { Invariant, Arithmetic, Claim, Blob, Ancestor, Cancelled, Timeout };
+    Resource { Disk, Memory, Effects };
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(tag = "status", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Decision {
+    /// Durable as the domain promises, and visible.
+    Committed(Receipt),
+    /// This payload was committed under this key earlier.
+    AlreadyDecided(Receipt),
+    /// Another payload was committed under this key.
+    #[non_exhaustive]
+    ConflictSameKey { index: u64 },
+    /// `commit.abort` closed this key.
+    #[non_exhaustive]
+    Aborted { index: u64 },
+    /// Its epoch, or that of an `after` key, is retired. It may well have been committed.
+    Expired,
+    #[non_exhaustive]
+    InvalidScope { reason: String },
+    /// The fence is not a current one. `generation` is now that of its role.
+    #[non_exhaustive]
+    StaleOwner {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        generation: Option<u64>,
+    },
+    #[non_exhaustive]
+    InvalidEvidence { reason: String },
+    #[non_exhaustive]
+    MissingDependencies { missing: Vec<CommitKey> },
+    /// A read is out of date. With no key, a range's index lies outside the history.
+    #[non_exhaustive]
+    StaleSnapshot {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        key: Option<Text>,
+        expected: u64,
+        found: u64,
+    },
+    #[non_exhaustive]
+    IsolationConflict { class: ConflictClass, key: Text },
+    /// Nothing was applied.
+    #[non_exhaustive]
+    Rejected { reason: RejectReason, detail: String },
+    /// Nothing was applied.
+    #[non_exhaustive]
+    ResourceDenied { resource: Resource, detail: String },
+    /// Storage failed or did not answer. Never retry under a new key.
+    UnknownDecision,
+}
+
+impl Decision {
+    /// `Some` if the proposal's payload is committed, by this call or an earlier one.
+    pub fn receipt(&self) -> Option<&Receipt> {
+        match self {
+            Self::Committed(receipt) | Self::AlreadyDecided(receipt) => Some(receipt),
+            _ => None,
+        }
+    }
+
+    /// `None` on success.
+    pub fn retry(&self) -> Option<Retry> {
+        self.facts().1
+    }
+
+    /// As the wire spells it.
+    pub fn status(&self) -> &'static str {
+        self.facts().0
+    }
+
+    fn facts(&self) -> (&'static str, Option<Retry>) {
+        match self {
+            Self::Committed(_) => ("committed", None),
+            Self::AlreadyDecided(_) => ("already_decided", None),
+            Self::ConflictSameKey { .. } => ("conflict_same_key", Some(Retry::Never)),
+            Self::Aborted { .. } => ("aborted", Some(Retry::Never)),
+            Self::Expired => ("expired", Some(Retry::Never)),
+            Self::InvalidScope { .. } => ("invalid_scope", Some(Retry::Never)),
+            Self::StaleOwner { .. } => ("stale_owner", Some(Retry::Never)),
+            Self::InvalidEvidence { .. } => ("invalid_evidence", Some(Retry::Recompute)),
+            Self::MissingDependencies { .. } => ("missing_dependencies", Some(Retry::Same)),
+            Self::StaleSnapshot { .. } => ("stale_snapshot", Some(Retry::Recompute)),
+            Self::IsolationConflict { .. } => ("isolation_conflict", Some(Retry::Recompute)),
+            Self::Rejected { .. } => ("rejected", Some(Retry::Recompute)),
+            Self::ResourceDenied { .. } => ("resource_denied", Some(Retry::Same)),
+            Self::UnknownDecision => ("unknown_decision", Some(Retry::Same)),
+        }
+    }
+
+    /// Serializes as the daemon sends it: a refusal gains its `retry`.
+    #[doc(hidden)]
+    pub fn serialize_with_retry<S: serde::Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Refusal<'a> {
+            #[serde(flatten)]
+            decision: &'a Decision,
+            retry: Retry,
+        }
+        match self.retry() {
+            Some(retry) => Refusal { decision: self, retry }.serialize(output),
+            None => self.serialize(output),
+        }
+    }
+}
+
+/// What has become of a commit key.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(tag = "status", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum KeyStatus {
+    #[non_exhaustive]
+    Committed { index: u64 },
+    #[non_exhaustive]
+    Aborted { index: u64 },
+    /// Not yet: a delayed proposal may still arrive.
+    Absent,
+    /// Its epoch is retired. It may well have been committed.
+    Expired,
+    /// `commit.abort` changed nothing, or cannot tell.
+    #[serde(untagged, serialize_with = "Decision::serialize_with_retry")]
+    Refused(Decision),
+}

@@ -1,0 +1,169 @@
+//! `daemon.*` and `domain.*`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::ErrorKind::Invalid;
+use super::limits::{INVARIANTS_MAX, check_count, check_list, check_name, check_prefix, check_size};
+use super::{Error, Text, Validate};
+
+words! {
+    /// What an acknowledged commit survives.
+    #[derive(Default)]
+    Durability {
+        /// Nothing: state and decisions last until the daemon stops.
+        Volatile,
+        /// The death of the daemon, but not of the machine.
+        ProcessRecoverable,
+        /// A power cut.
+        #[default]
+        CrashDurable,
+    };
+
+    /// What a branch is validated against when it commits.
+    #[derive(Default)]
+    Isolation {
+        /// Everything that it read or scanned.
+        #[default]
+        Serializable,
+        /// Only that nobody else wrote the keys that it writes.
+        Snapshot,
+        /// Only its reads of keys that it writes.
+        PerKey,
+        /// As `Serializable`, with one key a branch.
+        LocalAtomic,
+        /// As `Serializable`, with one key a branch.
+        Linearizable,
+    };
+
+    #[derive(Default)]
+    InvariantKind {
+        /// The sum of the integers under the prefix.
+        #[default]
+        Sum,
+        /// The number of keys under the prefix.
+        Count,
+        /// Every integer under the prefix.
+        Each,
+    };
+
+    /// One thing that a user may do in a domain. None implies another.
+    Capability { Compute, Reconcile, Propose, Commit, Deliver };
+
+    IoEngine { IoUring, Blocking };
+}
+
+params! {
+    /// A bound that holds after every commit that writes under `prefix`.
+    Invariant { name: Text, kind: InvariantKind, prefix: Text } optional { min: Option<i64>, max: Option<i64> };
+
+    DaemonStatus {};
+    DomainCreate { domain: Text } optional {
+        durability: Durability,
+        isolation: Isolation,
+        single_owner: bool,
+        invariants: Vec<Invariant>,
+    };
+    DomainList {} optional { after: Option<Text> };
+    DomainGrant { domain: Text, uid: u32, capabilities: Vec<Capability> } optional { targets: Option<Vec<Text>> };
+    DomainDelete { domain: Text };
+}
+
+results! {
+    Status { protocol: u32, version: String, pid: u32, io: IoStatus, shards: Vec<ShardStatus> };
+    IoStatus { engine: IoEngine, direct: bool };
+    ShardStatus { cpu: usize };
+    Created { created: bool };
+    Domains { domains: Vec<DomainInfo>, more: bool };
+
+    DomainInfo {
+        domain: Text,
+        durability: Durability,
+        isolation: Isolation,
+        single_owner: bool,
+        invariants: Vec<Invariant>,
+        creator: u32,
+        /// What the caller may do here.
+        capabilities: Vec<Capability>,
+        shard: usize,
+        /// False while it recovers from a storage failure.
+        available: bool,
+        index: u64,
+        usage: Usage,
+        counters: Counters,
+    };
+
+    #[derive(Default)]
+    Usage {
+        keys: u64,
+        /// Decisions whose epoch is not retired.
+        decisions: u64,
+        /// Effects that are not acknowledged.
+        effects: u64,
+        branches: u64,
+        memory_bytes: u64,
+        memory_bytes_max: u64,
+        disk_bytes: u64,
+    };
+
+    /// What a domain has done since the daemon started.
+    #[derive(Default)]
+    Counters {
+        commits: u64,
+        /// Writes to the log. Commits share them.
+        batches: u64,
+        checkpoints: u64,
+        branches_started: u64,
+        /// Branches that their user finished and froze, by preparing or committing them.
+        branches_verified: u64,
+        branches_committed: u64,
+        /// Branches that ended without their own commit.
+        branches_wasted: u64,
+        /// Decisions other than success, by status, and `rejected` ones by reason: `rejected/ancestor`.
+        refusals: BTreeMap<Text, u64>,
+    };
+}
+
+impl Validate for Invariant {
+    fn validate(&self) -> Result<(), Error> {
+        check_name("name", &self.name)?;
+        check_prefix("prefix", &self.prefix)?;
+        match (self.min, self.max) {
+            (Some(min), Some(max)) if min > max => {
+                Err(Invalid.because(format_args!("min {min} is above max {max}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Validate for DaemonStatus {}
+
+impl Validate for DomainList {}
+
+impl Validate for DomainCreate {
+    fn validate(&self) -> Result<(), Error> {
+        check_name("domain", &self.domain)?;
+        check_size("invariants", self.invariants.len(), INVARIANTS_MAX, "items")?;
+        check_list("invariants", &self.invariants)?;
+        let mut names = BTreeSet::new();
+        match self.invariants.iter().find(|invariant| !names.insert(&invariant.name)) {
+            Some(twice) => Err(Invalid.because(format_args!("two invariants are named {}", twice.name))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Validate for DomainGrant {
+    fn validate(&self) -> Result<(), Error> {
+        check_count("capabilities", self.capabilities.len())?;
+        let targets = self.targets.as_deref().unwrap_or_default();
+        check_count("targets", targets.len())?;
+        targets.iter().try_for_each(|target| check_name("target", target))
+    }
+}
+
+impl Validate for DomainDelete {
+    fn validate(&self) -> Result<(), Error> {
+        check_name("domain", &self.domain)
+    }
+}

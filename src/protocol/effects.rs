@@ -1,0 +1,141 @@
+//! `effect.*`.
+
+use super::limits::{check_duration, check_label, check_lifetime, check_name, check_page, check_value};
+use super::{Error, ErrorKind, Text, Validate, Value};
+
+words! {
+    /// What happens when nobody knows whether an effect arrived.
+    #[derive(Default)]
+    Policy {
+        /// Offer it again, to be delivered.
+        #[default]
+        AtLeastOnce,
+        /// Offer it again, to ask the receiver first.
+        QueryBeforeRetry,
+        /// Leave it `unknown` until somebody resolves it.
+        Manual,
+    };
+
+    /// What the worker that claimed an effect should do.
+    Action { Deliver, Query };
+
+    #[derive(Default)]
+    Outcome {
+        Acknowledged,
+        /// It certainly did not take effect, and should be delivered again.
+        Retry,
+        /// It did not take effect, and another attempt would not help.
+        Failed,
+        /// It may have taken effect: the policy decides.
+        #[default]
+        Unknown,
+    };
+
+    EffectStatus { Pending, Delivering, Acknowledged, Unknown, Failed };
+}
+
+params! {
+    /// Something to be done outside the domain, once its commit is durable.
+    Effect { name: Text, target: Text, payload: Value } optional {
+        policy: Policy,
+        /// Effects with the same target and order go one at a time, in commit order.
+        order: Option<Text>,
+        /// The `effect_key` of an earlier effect that this one makes up for.
+        compensates: Option<Text>,
+    };
+
+    EffectClaim { domain: Text, target: Text } optional { max: Option<usize>, lease_ms: Option<u64>, wait_ms: u64 };
+    EffectExtend { domain: Text, claim: Text, lease_ms: u64 };
+    EffectSettle { domain: Text, claim: Text, outcome: Outcome } optional { delay_ms: Option<u64> };
+    EffectList { domain: Text } optional {
+        status: Option<EffectStatus>,
+        cursor: Option<Text>,
+        limit: Option<usize>,
+    };
+    EffectResolve { domain: Text, effect_key: Text, outcome: Outcome };
+}
+
+results! {
+    Claims { effects: Vec<Claimed> };
+    Claimed {
+        /// The same on every attempt: the receiver's idempotency key.
+        effect_key: Text,
+        claim: Text,
+        index: u64,
+        name: Text,
+        payload: Value,
+        attempt: u32,
+        action: Action,
+        policy: Policy,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        compensates: Option<Text>,
+    };
+
+    /// With `more`, pass `cursor` to get the next page.
+    Effects { effects: Vec<EffectInfo>, more: bool, cursor: Option<Text> };
+    EffectInfo {
+        effect_key: Text,
+        status: EffectStatus,
+        index: u64,
+        name: Text,
+        target: Text,
+        policy: Policy,
+        order: Option<Text>,
+        compensates: Option<Text>,
+        attempts: u32,
+    };
+}
+
+fn check_effect_key(what: &str, key: &str) -> Result<(), Error> {
+    if key.len() == 32 && key.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f')) {
+        return Ok(());
+    }
+    Err(ErrorKind::Invalid
+        .because(format_args!("{what} must be an effect key of 32 hex digits, not {key:?}")))
+}
+
+impl Validate for Effect {
+    fn validate(&self) -> Result<(), Error> {
+        check_name("name", &self.name)?;
+        check_name("target", &self.target)?;
+        check_value(&self.payload)?;
+        self.order.iter().try_for_each(|order| check_label("order", order))?;
+        self.compensates.iter().try_for_each(|key| check_effect_key("compensates", key))
+    }
+}
+
+impl Validate for EffectClaim {
+    fn validate(&self) -> Result<(), Error> {
+        check_name("target", &self.target)?;
+        check_page("max", self.max)?;
+        check_lifetime("lease_ms", self.lease_ms)?;
+        check_duration("wait_ms", self.wait_ms)
+    }
+}
+
+impl Validate for EffectExtend {
+    fn validate(&self) -> Result<(), Error> {
+        check_lifetime("lease_ms", Some(self.lease_ms))
+    }
+}
+
+impl Validate for EffectSettle {
+    fn validate(&self) -> Result<(), Error> {
+        check_duration("delay_ms", self.delay_ms.unwrap_or(0))
+    }
+}
+
+impl Validate for EffectList {
+    fn validate(&self) -> Result<(), Error> {
+        check_page("limit", self.limit)
+    }
+}
+
+impl Validate for EffectResolve {
+    fn validate(&self) -> Result<(), Error> {
+        if self.outcome == Outcome::Unknown {
+            return Err(ErrorKind::Invalid.because("outcome must be `acknowledged`, `retry` or `failed`"));
+        }
+        check_effect_key("effect_key", &self.effect_key)
+    }
+}

@@ -1,0 +1,41 @@
+use std::fmt::Display;
+
+words! {
+    /// Why a request could not be judged.
+    ErrorKind {
+        /// Syntax, method, field, type or name.
+        Invalid,
+        /// A size, count or quota.
+        Limit,
+        NotFound,
+        AlreadyExists,
+        Denied,
+        Held,
+        BadState,
+        Compacted,
+        Unavailable,
+    };
+}
+
+/// The daemon's refusal of a request. Nothing was changed, unless the kind is `Unavailable`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[error("{kind}: {message}")]
+#[non_exhaustive]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub message: String,
+}
+
+/// A message may quote its request, and must not grow with it.
+const MESSAGE_BYTES_MAX: usize = 2048;
+
+impl ErrorKind {
+    #[doc(hidden)]
+    pub fn because(self, cause: impl Display) -> Error {
+        let mut message = cause.to_string();
+        if message.len() > MESSAGE_BYTES_MAX {
+            message = format!("{}…", &message[..message.floor_char_boundary(MESSAGE_BYTES_MAX)]);
+        }
+        Error { kind: self, message }
+    }
+}

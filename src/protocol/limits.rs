@@ -1,0 +1,146 @@
+//! The fixed limits of a request, and the checks that enforce them.
+
+use super::ErrorKind::{Invalid, Limit};
+use super::{Error, Validate, Value};
+
+pub const NAME_BYTES_MAX: usize = 128;
+pub const KEY_BYTES_MAX: usize = 1024;
+/// Of `op`, `namespace`, `schema`, `order`, and the tokens that the daemon hands out.
+pub const LABEL_BYTES_MAX: usize = 256;
+pub const VALUE_BYTES_MAX: usize = 1 << 20;
+pub const MESSAGE_BYTES_MAX: usize = 8 << 20;
+/// A reply that cannot be split into pages, such as the changes of one commit, can outgrow a request: JSON
+/// spells a control character in six bytes.
+pub const REPLY_BYTES_MAX: usize = 64 << 20;
+pub const LIST_ITEMS_MAX: usize = 10_000;
+pub const PAGE_ITEMS_DEFAULT: usize = 1_000;
+pub const PARENTS_MAX: usize = 16;
+pub const INVARIANTS_MAX: usize = 256;
+pub const DURATION_MS_MAX: u64 = 366 * 24 * 3600 * 1000;
+
+pub fn check_name(what: &str, name: &str) -> Result<(), Error> {
+    let is_valid = name.len() <= NAME_BYTES_MAX
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+    if is_valid {
+        return Ok(());
+    }
+    Err(Invalid.because(format_args!(
+        "{what} must be 1 to {NAME_BYTES_MAX} of A-Za-z0-9._- and start with a letter or digit, not {name:?}"
+    )))
+}
+
+pub fn check_key(key: &str) -> Result<(), Error> {
+    check_present("a key", key)?;
+    check_size("a key", key.len(), KEY_BYTES_MAX, "bytes")
+}
+
+pub fn check_keys(keys: &[super::Text]) -> Result<(), Error> {
+    check_count("keys", keys.len())?;
+    keys.iter().try_for_each(|key| check_key(key))
+}
+
+pub fn check_prefix(what: &str, prefix: &str) -> Result<(), Error> {
+    check_size(what, prefix.len(), KEY_BYTES_MAX, "bytes")
+}
+
+pub fn check_label(what: &str, label: &str) -> Result<(), Error> {
+    check_size(what, label.len(), LABEL_BYTES_MAX, "bytes")
+}
+
+pub fn check_present(what: &str, text: &str) -> Result<(), Error> {
+    if text.is_empty() { Err(Invalid.because(format_args!("{what} must not be empty"))) } else { Ok(()) }
+}
+
+pub fn check_value(value: &Value) -> Result<(), Error> {
+    check_size("a value", value.size(), VALUE_BYTES_MAX, "bytes")
+}
+
+pub fn check_count(what: &str, count: usize) -> Result<(), Error> {
+    check_size(what, count, LIST_ITEMS_MAX, "items")
+}
+
+pub fn check_list<T: Validate>(what: &str, items: &[T]) -> Result<(), Error> {
+    check_count(what, items.len())?;
+    items.iter().enumerate().try_for_each(|(position, item)| {
+        item.validate()
+            .map_err(|error| error.kind.because(format_args!("{what}[{position}]: {}", error.message)))
+    })
+}
+
+pub fn check_page(what: &str, items: Option<usize>) -> Result<(), Error> {
+    match items {
+        Some(0) => Err(Invalid.because(format_args!("{what} must be at least 1"))),
+        Some(items) => check_count(what, items),
+        None => Ok(()),
+    }
+}
+
+pub fn check_duration(what: &str, milliseconds: u64) -> Result<(), Error> {
+    check_size(what, milliseconds, DURATION_MS_MAX, "ms")
+}
+
+/// For a time to live or a lease, where 0 could be taken to mean "for ever".
+pub fn check_lifetime(what: &str, milliseconds: Option<u64>) -> Result<(), Error> {
+    match milliseconds {
+        Some(0) => Err(Invalid.because(format_args!("{what} must be at least 1"))),
+        Some(milliseconds) => check_duration(what, milliseconds),
+        None => Ok(()),
+    }
+}
+
+pub fn check_size<N>(what: &str, size: N, max: N, unit: &str) -> Result<(), Error>
+where
+    N: PartialOrd + std::fmt::Display,
+{
+    if size <= max {
+        return Ok(());
+    }
+    Err(Limit.because(format_args!("{what}: {size} {unit} is over the limit of {max}")))
+}
+
+/// At least the bytes that `text` takes in either encoding.
+pub fn wire_size(text: &str) -> usize {
+    let escape = |byte: u8| 5 * usize::from(byte < 0x20) + usize::from(byte == b'"' || byte == b'\\');
+    text.len() + text.bytes().map(escape).sum::<usize>()
+}
+
+/// Decides where a page of a long result ends, so that it fits one message.
+pub struct Page {
+    items_left: usize,
+    bytes_used: usize,
+}
+
+impl Page {
+    const BYTES_MAX: usize = MESSAGE_BYTES_MAX - 4096;
+    /// Field names, punctuation and numbers.
+    const ITEM_BYTES: usize = 96;
+
+    pub fn new(items_max: Option<usize>) -> Self {
+        Self { items_left: items_max.unwrap_or(PAGE_ITEMS_DEFAULT), bytes_used: 0 }
+    }
+
+    /// Takes one more item if it fits. The first always does.
+    pub fn admit(&mut self, wire_bytes: usize) -> bool {
+        let bytes_used = self.bytes_used + wire_bytes + Self::ITEM_BYTES;
+        if self.items_left == 0 || (self.bytes_used > 0 && bytes_used > Self::BYTES_MAX) {
+            return false;
+        }
+        *self = Self { items_left: self.items_left - 1, bytes_used };
+        true
+    }
+
+    pub fn admit_entry(&mut self, key: &str, value: Option<&Value>) -> bool {
+        self.admit(wire_size(key) + value.map_or(0, Value::wire_size))
+    }
+
+    /// As `admit_entry`, for a result that has no next page.
+    pub fn require_entry(&mut self, key: &str, value: Option<&Value>) -> Result<(), Error> {
+        if self.admit_entry(key, value) {
+            return Ok(());
+        }
+        Err(Limit.because(format_args!(
+            "the values asked for exceed one message of {MESSAGE_BYTES_MAX} bytes; ask for fewer keys"
+        )))
+    }
+}

@@ -1,0 +1,164 @@
+//! The table of methods: each one's name, parameters and result.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::*;
+
+/// Parameters that know their method and its result.
+pub trait Method: Serialize {
+    const NAME: &'static str;
+    type Output: DeserializeOwned;
+}
+
+macro_rules! methods {
+    ($(
+        $(#[$meta:meta])*
+        $group:ident($requests:ident) { $($name:literal => $params:ident -> $output:ty,)* }
+    )*) => {
+        #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+        #[expect(clippy::large_enum_variant, reason = "the largest request is the one that must be fast")]
+        pub enum Request { $($group($requests),)* }
+
+        pub const METHOD_NAMES: &[&str] = &[$($($name,)*)*];
+
+        impl Request {
+            /// `Ok(None)` if there is no such method.
+            pub(super) fn read<'de, D: Deserializer<'de>>(method: &str, params: D) -> Result<Option<Self>, D::Error> {
+                Ok(Some(match method {
+                    $($($name => Self::$group($params::deserialize(params)?.into()),)*)*
+                    _ => return Ok(None),
+                }))
+            }
+        }
+
+        impl Validate for Request {
+            fn validate(&self) -> Result<(), Error> {
+                match self { $($(Self::$group($requests::$params(params)) => params.validate(),)*)* }
+            }
+        }
+
+        $(
+            $(#[$meta])*
+            #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+            pub enum $requests { $($params($params),)* }
+
+            $(
+                impl Method for $params {
+                    const NAME: &'static str = $name;
+                    type Output = $output;
+                }
+
+                impl From<$params> for $requests {
+                    fn from(params: $params) -> Self {
+                        Self::$params(params)
+                    }
+                }
+            )*
+        )*
+    };
+}
+
+/// As `methods`, and gives every request of the last group a `domain()`.
+macro_rules! protocol {
+    (daemon { $($daemon:tt)* } domain { $($name:literal => $params:ident -> $output:ty,)* }) => {
+        methods! {
+            /// Answered by the daemon's control thread.
+            Daemon(DaemonRequest) { $($daemon)* }
+            /// Answered by the domain that it names.
+            Domain(DomainRequest) { $($name => $params -> $output,)* }
+        }
+
+        impl DomainRequest {
+            pub fn domain(&self) -> &Text {
+                match self { $(Self::$params(params) => &params.domain,)* }
+            }
+        }
+    };
+}
+
+protocol! {
+    daemon {
+        "daemon.status" => DaemonStatus -> Status,
+        "domain.create" => DomainCreate -> Created,
+        "domain.list" => DomainList -> Domains,
+        "domain.delete" => DomainDelete -> Empty,
+    }
+    domain {
+        "domain.grant" => DomainGrant -> Empty,
+        "owner.acquire" => OwnerAcquire -> Acquired,
+        "owner.renew" => OwnerRenew -> Empty,
+        "owner.release" => OwnerRelease -> Empty,
+        "owner.list" => OwnerList -> Owners,
+        "state.get" => StateGet -> Entries,
+        "state.scan" => StateScan -> Scanned,
+        "state.watch" => StateWatch -> Changes,
+        "commit.propose" => CommitPropose -> Decision,
+        "commit.query" => CommitQuery -> KeyStatus,
+        "commit.abort" => CommitAbort -> KeyStatus,
+        "commit.list" => CommitList -> Commits,
+        "epoch.retire" => EpochRetire -> Empty,
+        "branch.begin" => BranchBegin -> Begun,
+        "branch.get" => BranchGet -> BranchEntries,
+        "branch.scan" => BranchScan -> BranchScanned,
+        "branch.write" => BranchWrite -> Empty,
+        "branch.prepare" => BranchPrepare -> Empty,
+        "branch.commit" => BranchCommit -> Decision,
+        "branch.abort" => BranchAbort -> Empty,
+        "branch.status" => BranchStatus -> BranchInfo,
+        "branch.watch" => BranchWatch -> BranchEvents,
+        "effect.claim" => EffectClaim -> Claims,
+        "effect.extend" => EffectExtend -> Empty,
+        "effect.settle" => EffectSettle -> Empty,
+        "effect.list" => EffectList -> Effects,
+        "effect.resolve" => EffectResolve -> Empty,
+    }
+}
+
+macro_rules! replies {
+    ($($(#[$meta:meta])* $output:ident $(with $items:ident)?,)*) => {
+        /// The result of any method.
+        #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+        #[serde(untagged)]
+        pub enum Reply { $($(#[$meta])* $output($output),)* }
+
+        impl Reply {
+            /// The length of its list, if it has one: what it costs to keep for a slow reader.
+            pub fn items(&self) -> usize {
+                match self { $(Self::$output(_result) => 0 $(+ _result.$items.len())?,)* }
+            }
+        }
+
+        $(impl From<$output> for Reply {
+            fn from(result: $output) -> Self {
+                Self::$output(result)
+            }
+        })*
+    };
+}
+
+replies! {
+    Empty,
+    Status,
+    Created,
+    Domains with domains,
+    Acquired,
+    Owners with owners,
+    Entries with entries,
+    Scanned with entries,
+    Changes with changes,
+    #[serde(serialize_with = "Decision::serialize_with_retry")]
+    Decision,
+    KeyStatus,
+    Commits with commits,
+    Begun with entries,
+    BranchEntries with entries,
+    BranchScanned with entries,
+    BranchInfo,
+    BranchEvents with events,
+    Claims with effects,
+    Effects with effects,
+}
+
+/// What the daemon says to a request.
+pub type Answer = Result<Reply, Error>;

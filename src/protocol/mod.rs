@@ -1,0 +1,34 @@
+//! Protocol 1: requests, replies and limits, and their two encodings. `docs/protocol.md` is the reference.
+
+#[macro_use]
+mod params;
+
+mod branches;
+mod commits;
+mod decision;
+mod domains;
+mod effects;
+mod error;
+pub mod limits;
+mod methods;
+mod owners;
+pub mod paths;
+mod state;
+mod text;
+mod value;
+pub mod wire;
+
+pub use branches::*;
+pub use commits::*;
+pub use decision::*;
+pub use domains::*;
+pub use effects::*;
+pub use error::{Error, ErrorKind};
+pub use methods::*;
+pub use owners::*;
+pub use params::{Empty, Validate};
+pub use state::*;
+pub use text::Text;
+pub use value::Value;
+
+pub const PROTOCOL_VERSION: u32 = 1;

@@ -1,0 +1,39 @@
+//! Where a daemon started without flags lives, and so where clients look for it.
+
+use std::env;
+use std::path::PathBuf;
+
+use nix::unistd::geteuid;
+
+pub const SOCKET_VARIABLE: &str = "SMPDC_SOCKET";
+pub const SYSTEM_SOCKET: &str = "/run/smpdc/smpdc.sock";
+pub const SYSTEM_DATA: &str = "/var/lib/smpdc";
+
+/// The store of this user's daemon. `None` for an ordinary user with no home.
+pub fn own_data() -> Option<PathBuf> {
+    if geteuid().is_root() {
+        return Some(SYSTEM_DATA.into());
+    }
+    let state = directory_in("XDG_STATE_HOME").or_else(|| Some(env::home_dir()?.join(".local/state")))?;
+    Some(state.join("smpdc"))
+}
+
+/// The socket of this user's daemon. Never under `/tmp`, where another user could get there first.
+pub fn own_socket() -> Option<PathBuf> {
+    if geteuid().is_root() {
+        return Some(SYSTEM_SOCKET.into());
+    }
+    let runtime = directory_in("XDG_RUNTIME_DIR").map(|runtime| runtime.join("smpdc")).or_else(own_data)?;
+    Some(runtime.join("smpdc.sock"))
+}
+
+/// The socket that a client uses when it is given none: `SMPDC_SOCKET`, else this user's if it exists, else
+/// the system's.
+pub fn client_socket() -> PathBuf {
+    let named = env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
+    named.or_else(|| own_socket().filter(|path| path.exists())).unwrap_or_else(|| SYSTEM_SOCKET.into())
+}
+
+fn directory_in(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute())
+}

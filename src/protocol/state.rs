@@ -1,0 +1,44 @@
+//! `state.*`.
+
+use super::limits::{check_duration, check_keys, check_page, check_prefix};
+use super::{Error, Text, Validate, Value};
+
+params! {
+    StateGet { domain: Text, keys: Vec<Text> };
+    StateScan { domain: Text, prefix: Text } optional { after: Option<Text>, limit: Option<usize> };
+    StateWatch { domain: Text, prefix: Text, after_index: u64 } optional { wait_ms: u64 };
+}
+
+results! {
+    /// A key with its value and the index of the commit that wrote it. An absent key has version 0.
+    Entry { key: Text, value: Option<Value>, version: u64 };
+    Entries { index: u64, entries: Vec<Entry> };
+    Scanned { index: u64, entries: Vec<Entry>, more: bool };
+    /// Whole commits in their order, and the index to go on from.
+    Changes { index: u64, changes: Vec<Entry> };
+}
+
+impl Validate for StateGet {
+    fn validate(&self) -> Result<(), Error> {
+        check_keys(&self.keys)
+    }
+}
+
+impl Validate for StateScan {
+    fn validate(&self) -> Result<(), Error> {
+        check_scan(&self.prefix, self.after.as_deref(), self.limit)
+    }
+}
+
+impl Validate for StateWatch {
+    fn validate(&self) -> Result<(), Error> {
+        check_prefix("prefix", &self.prefix)?;
+        check_duration("wait_ms", self.wait_ms)
+    }
+}
+
+pub(super) fn check_scan(prefix: &str, after: Option<&str>, limit: Option<usize>) -> Result<(), Error> {
+    check_prefix("prefix", prefix)?;
+    check_prefix("after", after.unwrap_or_default())?;
+    check_page("limit", limit)
+}

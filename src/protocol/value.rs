@@ -1,0 +1,131 @@
+use std::fmt;
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::{Text, limits};
+
+/// What a key holds, or an effect carries. Clones share their bytes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Value {
+    Integer(i64),
+    Text(Text),
+    Bytes(Arc<[u8]>),
+}
+
+impl Value {
+    pub fn as_integer(&self) -> Option<i64> {
+        if let Self::Integer(integer) = self { Some(*integer) } else { None }
+    }
+
+    pub fn as_text(&self) -> Option<&str> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+
+    pub fn as_bytes(&self) -> Option<&[u8]> {
+        if let Self::Bytes(bytes) = self { Some(bytes) } else { None }
+    }
+
+    /// Bytes of content, as limits and quotas count them.
+    pub(crate) fn size(&self) -> usize {
+        match self {
+            Self::Integer(_) => 0,
+            Self::Text(text) => text.len(),
+            Self::Bytes(bytes) => bytes.len(),
+        }
+    }
+
+    /// At least the bytes that the content takes in either encoding.
+    #[doc(hidden)]
+    pub fn wire_size(&self) -> usize {
+        match self {
+            Self::Integer(_) => 0,
+            Self::Text(text) => limits::wire_size(text),
+            Self::Bytes(bytes) => bytes.len().div_ceil(3) * 4,
+        }
+    }
+}
+
+impl Default for Value {
+    fn default() -> Self {
+        Self::Text(Text::default())
+    }
+}
+
+macro_rules! value_from {
+    ($($source:ty => $variant:ident),*) => {$(
+        impl From<$source> for Value {
+            fn from(source: $source) -> Self {
+                Self::$variant(source.into())
+            }
+        }
+    )*};
+}
+
+value_from!(i64 => Integer, i32 => Integer, u32 => Integer);
+value_from!(&str => Text, String => Text, Text => Text);
+value_from!(&[u8] => Bytes, Vec<u8> => Bytes);
+
+/// The forms that are spelt as an object.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Tagged {
+    base64: String,
+}
+
+impl Serialize for Value {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Integer(integer) => output.serialize_i64(*integer),
+            Self::Text(text) => output.serialize_str(text),
+            Self::Bytes(bytes) if output.is_human_readable() => {
+                Tagged { base64: BASE64.encode(bytes) }.serialize(output)
+            }
+            Self::Bytes(bytes) => output.serialize_bytes(bytes),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Value {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_any(ValueVisitor)
+    }
+}
+
+struct ValueVisitor;
+
+impl<'de> Visitor<'de> for ValueVisitor {
+    type Value = Value;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a signed 64-bit integer, text or bytes")
+    }
+
+    fn visit_i64<E: de::Error>(self, integer: i64) -> Result<Value, E> {
+        Ok(integer.into())
+    }
+
+    fn visit_u64<E: de::Error>(self, integer: u64) -> Result<Value, E> {
+        let too_large = |_| E::invalid_value(de::Unexpected::Unsigned(integer), &self);
+        i64::try_from(integer).map(Value::Integer).map_err(too_large)
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Value, E> {
+        Ok(text.into())
+    }
+
+    fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<Value, E> {
+        Ok(bytes.into())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Value, A::Error> {
+        let Tagged { base64 } = Tagged::deserialize(MapAccessDeserializer::new(map))?;
+        let malformed = |error| de::Error::custom(format_args!("malformed base64: {error}"));
+        BASE64.decode(base64).map(Value::from).map_err(malformed)
+    }
+}

@@ -1,0 +1,70 @@
+//! Replies to and from bytes.
+
+use std::borrow::Cow;
+use std::marker::PhantomData;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Encoding, Id, JSONRPC_VERSION};
+use crate::protocol::{Answer, Error, ErrorKind, Reply};
+
+#[derive(Serialize, Deserialize)]
+struct ErrorObject<'a> {
+    code: i32,
+    message: Cow<'a, str>,
+    data: ErrorData,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ErrorData {
+    kind: ErrorKind,
+}
+
+pub fn encode_reply(encoding: Encoding, id: &Id, answer: &Answer, output: &mut Vec<u8>) {
+    #[derive(Serialize)]
+    struct Message<'a> {
+        jsonrpc: &'a str,
+        id: &'a Id,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        result: Option<&'a Reply>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        error: Option<ErrorObject<'a>>,
+    }
+    let error = answer.as_ref().err().map(|Error { kind, message }| ErrorObject {
+        // JSON-RPC's codes for an invalid request and for a server's own errors. `kind` says more.
+        code: if *kind == ErrorKind::Invalid { -32600 } else { -32000 },
+        message: message.into(),
+        data: ErrorData { kind: *kind },
+    });
+    encoding.write(&Message { jsonrpc: JSONRPC_VERSION, id, result: answer.as_ref().ok(), error }, output);
+}
+
+/// The id of a reply, which tells a client what type to decode it as. The error is a malformed message.
+pub fn reply_id(encoding: Encoding, message: &[u8]) -> Result<Id, String> {
+    #[derive(Deserialize)]
+    struct Head {
+        id: Id,
+    }
+    encoding.read(message, PhantomData::<Head>).map(|head| head.id)
+}
+
+/// The outer error is a malformed message; the inner one is the daemon's refusal.
+pub fn decode_reply<T: DeserializeOwned>(
+    encoding: Encoding,
+    message: &[u8],
+) -> Result<(Id, Result<T, Error>), String> {
+    #[derive(Deserialize)]
+    struct Message<T> {
+        id: Id,
+        result: Option<T>,
+        error: Option<ErrorObject<'static>>,
+    }
+    match encoding.read(message, PhantomData::<Message<T>>)? {
+        Message { id, result: Some(result), error: None } => Ok((id, Ok(result))),
+        Message { id, result: None, error: Some(ErrorObject { message, data, .. }) } => {
+            Ok((id, Err(Error { kind: data.kind, message: message.into_owned() })))
+        }
+        _ => Err("a reply needs exactly one of `result` and `error`".into()),
+    }
+}
