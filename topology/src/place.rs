@@ -75,6 +75,14 @@ impl Occupancy {
         self.load_mut(cpu).shard = true;
     }
 
+    /// Counts whoever is on one hardware thread of a core as being on all of them.
+    pub fn spread_over_siblings(&mut self, machine: &Machine) {
+        for core in &machine.cores {
+            let load = self.load_of(core);
+            core.cpus.iter().for_each(|&cpu| *self.load_mut(cpu) = load);
+        }
+    }
+
     /// How many flows are on `cpu`.
     pub fn flows_on(&self, cpu: usize) -> u32 {
         self.by_cpu.get(cpu).map_or(0, |load| load.flows)

@@ -1,6 +1,6 @@
 //! Choosing cores that lie close together, out of a pool of equally loaded ones.
 //!
-//! The search runs over cells, not cores. Each cell is tried as the seed of a span, and the best span wins.
+//! The search runs over cells, not cores. It grows one span from each place to start, and the best wins.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -38,10 +38,17 @@ struct Search<'a> {
     machine: &'a Machine,
     wanted: usize,
     cells: Vec<Cell<'a>>,
-    group_room: Vec<usize>,
     node_room: Vec<usize>,
-    /// The fewest groups that hold `wanted` cores, largest first.
-    largest_groups: Vec<usize>,
+    room: Room,
+}
+
+/// How some cells' cores are spread over L3 groups.
+struct Room {
+    by_group: Vec<usize>,
+    /// The fewest groups that hold the wanted cores, largest first.
+    largest: Vec<usize>,
+    /// How many more than wanted those hold; `None` if they fall short.
+    spare: Option<usize>,
 }
 
 /// `wanted` cores of `pool`, which has at least that many, in the fewest L3 groups.
@@ -55,8 +62,15 @@ pub(crate) fn tightest_span<'a>(
     let mut anchors = anchors.to_vec();
     anchors.dedup_by_key(|core| (core.l3_group, core.node));
     let search = Search::new(machine, cells(machine, pool, &anchors, prefer), wanted);
-    let spans = search.cells.iter().map(|seed| search.grow(seed));
-    let best = spans.min_by_key(|span| search.cost(span)).unwrap_or_default();
+    let spans: Vec<Span> = if search.room.largest.len() == 1 {
+        search.cells.iter().filter_map(|seed| search.within_group(seed)).collect()
+    } else {
+        ascending(pool.iter().map(|core| core.node))
+            .into_iter()
+            .map(|node| search.across_groups(node))
+            .collect()
+    };
+    let best = spans.into_iter().min_by_key(|span| search.cost(span)).unwrap_or_default();
     best.into_iter().flat_map(|(cell, count)| &cell.cores[..count]).copied().collect()
 }
 
@@ -79,56 +93,30 @@ fn cells<'a>(machine: &Machine, pool: &[&'a Core], anchors: &[&Core], prefer: Pr
     alike.into_iter().map(cell).collect()
 }
 
-impl<'a> Search<'a> {
-    fn new(machine: &'a Machine, cells: Vec<Cell<'a>>, wanted: usize) -> Self {
-        let mut group_room = vec![0; machine.l3_groups.len() + machine.numa_nodes.len()];
-        let mut node_room = vec![0; machine.numa_nodes.len()];
-        for cell in &cells {
-            group_room[cell.group] += cell.cores.len();
-            node_room[cell.node] += cell.cores.len();
-        }
-        let mut largest_groups: Vec<usize> = (0..group_room.len()).collect();
-        largest_groups.sort_by_key(|&group| Reverse(group_room[group]));
-        let mut room = 0;
-        largest_groups.retain(|&group| {
-            let needed = room < wanted;
-            room += group_room[group];
+impl Room {
+    fn of<'s>(machine: &Machine, cells: impl IntoIterator<Item = &'s Cell<'s>>, wanted: usize) -> Room {
+        let mut by_group = vec![0; machine.l3_groups.len() + machine.numa_nodes.len()];
+        cells.into_iter().for_each(|cell| by_group[cell.group] += cell.cores.len());
+        let mut largest: Vec<usize> = (0..by_group.len()).filter(|&group| by_group[group] > 0).collect();
+        largest.sort_by_key(|&group| Reverse(by_group[group]));
+        let mut held = 0;
+        largest.retain(|&group| {
+            let needed = held < wanted;
+            held += if needed { by_group[group] } else { 0 };
             needed
         });
-        Search { machine, wanted, cells, group_room, node_room, largest_groups }
+        Room { by_group, largest, spare: held.checked_sub(wanted) }
     }
 
-    /// Takes cells outward from `seed`, a node at a time.
-    fn grow<'s>(&'s self, seed: &'s Cell<'a>) -> Span<'s, 'a> {
-        // A flow that fits in one group has no need to look beyond the seed's.
-        let lone = self.largest_groups.len() == 1 && self.group_room[seed.group] >= self.wanted;
-        let mut outward: Vec<&Cell> =
-            self.cells.iter().filter(|it| !lone || it.group == seed.group).collect();
-        outward.sort_by_cached_key(|cell| {
-            let node = (self.machine.distance(seed.node, cell.node), Reverse(self.node_room[cell.node]));
-            let worth = (cell.remoteness, cell.kind_cost, cell.cache_cost);
-            (node, cell.node, worth, Reverse(self.group_room[cell.group]))
-        });
-        let chosen = self.fewest_groups([seed].iter().chain(&outward).map(|cell| cell.group));
-        let mut missing = self.wanted;
-        let take = |cell: &'s Cell<'a>| {
-            let count = cell.cores.len().min(missing);
-            missing -= count;
-            (count > 0).then_some((cell, count))
-        };
-        outward.into_iter().filter(|cell| chosen[cell.group]).map_while(take).collect()
-    }
-
-    /// Marks as few groups as `largest_groups`, each as early in `preferred` as still leaves enough room.
+    /// Marks as few groups as `largest`, each as early in `preferred` as still leaves enough room.
     fn fewest_groups(&self, preferred: impl Iterator<Item = usize>) -> Vec<bool> {
-        let mut chosen = vec![false; self.group_room.len()];
-        // `chosen` and `fallback` together always hold `wanted + spare` cores.
-        let mut fallback = self.largest_groups.clone();
-        let mut spare = fallback.iter().map(|&group| self.group_room[group]).sum::<usize>() - self.wanted;
+        let mut chosen = vec![false; self.by_group.len()];
+        // `chosen` and `fallback` together always hold `spare` more cores than are wanted.
+        let (mut fallback, mut spare) = (self.largest.clone(), self.spare.unwrap_or(0));
         for group in preferred {
             let Some(last) = fallback.len().checked_sub(1) else { break };
             let replaced = fallback.iter().position(|&it| it == group).unwrap_or(last);
-            let left = (spare + self.group_room[group]).checked_sub(self.group_room[fallback[replaced]]);
+            let left = (spare + self.by_group[group]).checked_sub(self.by_group[fallback[replaced]]);
             if let (false, Some(left)) = (chosen[group], left) {
                 spare = left;
                 fallback.remove(replaced);
@@ -136,6 +124,50 @@ impl<'a> Search<'a> {
             }
         }
         chosen
+    }
+}
+
+impl<'a> Search<'a> {
+    fn new(machine: &'a Machine, cells: Vec<Cell<'a>>, wanted: usize) -> Self {
+        let mut node_room = vec![0; machine.numa_nodes.len()];
+        cells.iter().for_each(|cell| node_room[cell.node] += cell.cores.len());
+        Search { machine, wanted, room: Room::of(machine, &cells, wanted), cells, node_room }
+    }
+
+    fn within_group(&self, seed: &Cell) -> Option<Span<'_, 'a>> {
+        let fits = self.room.by_group[seed.group] >= self.wanted;
+        fits.then(|| self.take(self.outward(seed.node, |cell| cell.group == seed.group)))
+    }
+
+    fn across_groups(&self, node: usize) -> Span<'_, 'a> {
+        let local = Room::of(self.machine, self.cells.iter().filter(|cell| cell.node == node), self.wanted);
+        let stays = local.spare.is_some() && local.largest.len() == self.room.largest.len();
+        let mut cells = self.outward(node, |cell| !stays || cell.node == node);
+        let chosen =
+            if stays { &local } else { &self.room }.fewest_groups(cells.iter().map(|cell| cell.group));
+        cells.retain(|cell| chosen[cell.group]);
+        self.take(cells)
+    }
+
+    /// A node at a time from `start`, and within each node the best first.
+    fn outward(&self, start: usize, keep: impl Fn(&Cell) -> bool) -> Vec<&Cell<'a>> {
+        let mut cells: Vec<&Cell> = self.cells.iter().filter(|cell| keep(cell)).collect();
+        cells.sort_by_cached_key(|cell| {
+            let node = (self.machine.distance(start, cell.node), Reverse(self.node_room[cell.node]));
+            let worth = (cell.remoteness, cell.kind_cost, cell.cache_cost);
+            (node, cell.node, worth, Reverse(self.room.by_group[cell.group]))
+        });
+        cells
+    }
+
+    fn take<'s>(&self, cells: Vec<&'s Cell<'a>>) -> Span<'s, 'a> {
+        let mut missing = self.wanted;
+        let take = |cell: &'s Cell<'a>| {
+            let count = cell.cores.len().min(missing);
+            missing -= count;
+            (count > 0).then_some((cell, count))
+        };
+        cells.into_iter().map_while(take).collect()
     }
 
     fn cost(&self, span: &Span) -> Cost {
@@ -149,7 +181,8 @@ impl<'a> Search<'a> {
             node_distance: nodes.iter().map(|&node| self.machine.distance(nodes[0], node)).sum(),
             kind: total(|cell| cell.kind_cost),
             cache: total(|cell| cell.cache_cost),
-            cores_left_in_groups: groups.iter().map(|&it| self.group_room[it]).sum::<usize>() - self.wanted,
+            cores_left_in_groups: groups.iter().map(|&it| self.room.by_group[it]).sum::<usize>()
+                - self.wanted,
         }
     }
 }
