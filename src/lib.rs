@@ -1,5 +1,8 @@
 //! smpdc: fenced, serializable, exactly-once commits for the workflows of one machine.
 
 // Hidden modules are public for this package's binary, tests and benchmarks alone, and promise nothing.
+#[cfg(feature = "daemon")]
+#[doc(hidden)]
+pub mod domain;
 #[doc(hidden)]
 pub mod protocol;

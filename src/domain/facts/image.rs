@@ -1,0 +1,135 @@
+//! A checkpoint's contents: the facts at one index, as a sequence of parts. The rules of `record` hold here too.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use imbl::OrdMap;
+use serde::{Deserialize, Serialize};
+
+use super::ledger::{Entry, Page};
+use super::state::Cell;
+use super::{Facts, NO_BRANCH, Outbox, Roles, Unsettled};
+use crate::domain::record::{EffectId, Grant, Malformed, Role, append_item, items};
+use crate::protocol::{Durability, Text, Value};
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Part {
+    Index(u64),
+    Role(u32, Role),
+    Grant(u32, Grant),
+    Retired(Text, u64),
+    /// A key, its version and its value.
+    Key(Text, u64, Value),
+    Decisions {
+        namespace: Text,
+        epoch: u64,
+        /// In all the pages of this epoch.
+        total: usize,
+        #[serde(with = "serde_bytes")]
+        entries: Vec<u8>,
+        sums: Vec<(u16, i64)>,
+    },
+    Effect(EffectId, Unsettled),
+    Contested(EffectId, u32),
+}
+
+/// Shares nearly all its memory with the domain, which goes on changing without disturbing it.
+#[derive(Clone)]
+pub struct Image {
+    pub index: u64,
+    roles: Roles,
+    grants: BTreeMap<u32, (u64, Grant)>,
+    retired: OrdMap<Text, u64>,
+    cells: OrdMap<Text, Cell>,
+    epochs: Vec<(Text, u64, Vec<Arc<Page>>)>,
+    outbox: Outbox,
+}
+
+impl Image {
+    /// Passes the image to `write` in chunks of whole parts, each a little over `chunk_bytes` but the last.
+    pub fn encode<E>(
+        &self,
+        chunk_bytes: usize,
+        mut write: impl FnMut(&[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut chunk = Vec::new();
+        for part in self.parts() {
+            if chunk.len() >= chunk_bytes {
+                write(&chunk)?;
+                chunk.clear();
+            }
+            append_item(&part, &mut chunk);
+        }
+        write(&chunk)
+    }
+
+    fn parts(&self) -> impl Iterator<Item = Part> {
+        let roles = self.roles.iter().map(|(number, role)| Part::Role(number, role.clone()));
+        let grants = self.grants.iter().map(|(uid, (_, grant))| Part::Grant(*uid, grant.clone()));
+        let retired =
+            self.retired.iter().map(|(namespace, through)| Part::Retired(namespace.clone(), *through));
+        let cells = self.cells.iter();
+        let keys = cells
+            .filter_map(|(key, cell)| Some(Part::Key(key.clone(), cell.touch.index, cell.value.clone()?)));
+        let decisions = self.epochs.iter().flat_map(|(namespace, epoch, pages)| {
+            let total = pages.iter().map(|page| page.entries.len()).sum();
+            pages.iter().map(move |page| Part::Decisions {
+                namespace: namespace.clone(),
+                epoch: *epoch,
+                total,
+                entries: page.entries.as_flattened().to_vec(),
+                sums: page.sums.clone(),
+            })
+        });
+        let effects = self.outbox.after(None).map(|(id, effect)| Part::Effect(id, effect.clone()));
+        let contested = self.outbox.contested.iter().map(|(id, winner)| Part::Contested(*id, *winner));
+        let head = [Part::Index(self.index)].into_iter().chain(roles).chain(grants).chain(retired);
+        head.chain(keys).chain(decisions).chain(effects).chain(contested)
+    }
+}
+
+impl Facts {
+    pub(in crate::domain) fn image(&self) -> Image {
+        let is_stored = self.charter.durability != Durability::Volatile;
+        Image {
+            index: self.index,
+            roles: self.roles.clone(),
+            grants: self.grants.clone(),
+            retired: self.ledger.retired.clone(),
+            cells: if is_stored { self.state.cells() } else { OrdMap::new() },
+            epochs: if is_stored { self.ledger.pages() } else { Vec::new() },
+            outbox: self.outbox.clone(),
+        }
+    }
+
+    /// Takes the chunks of an image in order, before any record.
+    pub fn restore(&mut self, chunk: &[u8]) -> Result<(), Malformed> {
+        items(chunk).try_for_each(|part| self.restore_part(part?))
+    }
+
+    fn restore_part(&mut self, part: Part) -> Result<(), Malformed> {
+        match part {
+            Part::Index(index) => self.index = index,
+            Part::Role(number, role) => self.roles.set(number, role)?,
+            Part::Grant(uid, grant) => _ = self.grants.insert(uid, (self.index, grant)),
+            Part::Retired(namespace, through) => self.ledger.retire(namespace, through),
+            Part::Key(key, _, _) if self.state.latest(&key).is_some() => {
+                return Err(Malformed("a key is in the image twice".into()));
+            }
+            Part::Key(key, version, value) => {
+                self.invariants.update(&self.state, &key, Some(&value));
+                self.state.write(key, Some(value), version, NO_BRANCH);
+            }
+            Part::Decisions { namespace, epoch, total, entries, sums } => {
+                let (entries, []) = entries.as_chunks::<{ size_of::<Entry>() }>() else {
+                    return Err(Malformed("a page of decisions ends inside one".into()));
+                };
+                self.ledger.restore((namespace, epoch), total, Page { entries: entries.to_vec(), sums })?;
+            }
+            Part::Effect(id, effect) => self.outbox.insert(id, effect),
+            Part::Contested(id, winner) => _ = self.outbox.contested.insert(id, winner),
+        }
+        Ok(())
+    }
+}

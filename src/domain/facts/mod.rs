@@ -1,0 +1,167 @@
+//! All that a domain's records build. [`Facts::apply`] is the one function that changes it.
+
+mod history;
+mod image;
+mod invariants;
+mod ledger;
+mod outbox;
+mod roles;
+mod state;
+
+use std::collections::BTreeMap;
+
+pub use image::Image;
+pub use ledger::{DECISION_BYTES, Prior};
+pub use outbox::{Outbox, Phase, Unsettled, unsettled_bytes};
+pub use roles::Roles;
+pub use state::{Interval, NO_BRANCH, State, entry_bytes};
+
+use super::context::ALL_CAPABILITIES;
+use super::record::{Commit, Event, Grant, Malformed, Record};
+use super::{Charter, Now};
+use crate::protocol::{Capability, Text};
+use history::History;
+use invariants::Invariants;
+use ledger::Ledger;
+
+#[derive(Clone, Hash)]
+pub struct Facts {
+    pub(super) charter: Charter,
+    /// Of the latest record applied.
+    pub(super) index: u64,
+    pub(super) state: State,
+    pub(super) history: History,
+    pub(super) ledger: Ledger,
+    pub(super) invariants: Invariants,
+    pub(super) roles: Roles,
+    /// By user, each with the index of its record.
+    pub(super) grants: BTreeMap<u32, (u64, Grant)>,
+    pub(super) outbox: Outbox,
+}
+
+impl Facts {
+    pub fn new(charter: Charter) -> Self {
+        Self {
+            index: charter.index_floor,
+            state: State::default(),
+            history: History::new(charter.index_floor),
+            ledger: Ledger::new(charter.identity),
+            invariants: Invariants::new(&charter.invariants),
+            roles: Roles::default(),
+            grants: BTreeMap::new(),
+            outbox: Outbox::default(),
+            charter,
+        }
+    }
+
+    pub fn index(&self) -> u64 {
+        self.index
+    }
+
+    /// Says that the log to be replayed holds only the records above `index`.
+    pub fn log_starts_above(&mut self, index: u64) {
+        self.history.restart_at(index);
+    }
+
+    /// Applies a stored batch. What the restored checkpoint already covers goes into the history alone.
+    pub fn replay(&mut self, batch: &[u8]) -> Result<(), Malformed> {
+        for record in Record::decode_batch(batch) {
+            let record = record?;
+            if record.index > self.index {
+                self.apply(record, NO_BRANCH, Now::default())?;
+            } else if let Event::Commit(_, commit) = record.event {
+                self.recall(record.index, commit);
+            }
+        }
+        self.state.publish(self.index);
+        self.forget(self.index, Now::default());
+        Ok(())
+    }
+
+    /// `branch` is the serial of the branch that commits, if any. The error is a record that contradicts
+    /// those before it.
+    pub(super) fn apply(&mut self, record: Record, branch: u64, now: Now) -> Result<(), Malformed> {
+        let Record { index, unix_ms, event } = record;
+        self.index = index;
+        match event {
+            Event::Commit(ruling, Commit { payload_digest, writes, sums, effects, settles, .. }) => {
+                self.ledger.insert(&ruling, index, Some(payload_digest), &sums);
+                for (key, value) in writes {
+                    self.history.push(index, key.clone(), value.clone(), now);
+                    self.invariants.update(&self.state, &key, value.as_ref());
+                    self.state.write(key, value, index, branch);
+                }
+                self.outbox.add(index, effects);
+                settles.into_iter().try_for_each(|effect| self.outbox.acknowledge(effect))?;
+            }
+            Event::Abort(ruling) => self.ledger.insert(&ruling, index, None, &[]),
+            Event::Owner(number, role) => self.roles.set(number, role)?,
+            Event::Retire { namespace, through } => self.ledger.retire(namespace, through),
+            Event::Grant(uid, grant) if grant.capabilities.is_empty() => _ = self.grants.remove(&uid),
+            Event::Grant(uid, grant) => _ = self.grants.insert(uid, (index, grant)),
+            Event::Claim(effects) => effects.into_iter().try_for_each(|effect| self.outbox.claim(effect))?,
+            Event::Settle { effect, outcome, delay_ms } => {
+                self.outbox.conclude(effect, Phase::Settled { outcome, unix_ms, delay_ms })?;
+            }
+            Event::Resolve { effect, outcome } => self.outbox.conclude(effect, Phase::Resolved(outcome))?,
+            Event::Mark => {}
+        }
+        Ok(())
+    }
+
+    fn recall(&mut self, index: u64, commit: Commit) {
+        if index <= self.history.floor() {
+            return;
+        }
+        for (key, value) in commit.writes {
+            if value.is_none() {
+                self.state.bury(key.clone(), index, NO_BRANCH);
+            }
+            self.history.push(index, key, value, Now::default());
+        }
+    }
+
+    /// Drops the history that is too old or too much, and the graves that only it needed.
+    pub(super) fn forget(&mut self, visible: u64, now: Now) {
+        self.history.forget(visible, now);
+        self.state.sweep_graves(self.history.floor());
+    }
+
+    /// A key in `interval` that was written or deleted after `index`, leaving out those that are `excused`.
+    ///
+    /// Either the interval's keys or the later changes give the answer. Walking both in step costs twice the
+    /// shorter walk, so neither a large domain nor a busy one makes it slow.
+    pub(super) fn changed_key(
+        &self,
+        interval: &Interval,
+        index: u64,
+        excused: impl Fn(&str) -> bool,
+    ) -> Option<Text> {
+        let mut changes = self.history.reaches(index).then(|| self.history.since(index));
+        for (key, touched) in self.state.touches(interval) {
+            if touched > index && !excused(key) {
+                return Some(key.clone());
+            }
+            if let Some(changes) = &mut changes {
+                let key = &changes.next()?.key;
+                if interval.contains(key) && !excused(key) {
+                    return Some(key.clone());
+                }
+            }
+        }
+        None
+    }
+
+    /// What `uid` may do by the grants up to index `through`.
+    pub(super) fn capabilities(&self, uid: u32, through: u64) -> Vec<Capability> {
+        if self.charter.is_administered_by(uid) {
+            return ALL_CAPABILITIES.into();
+        }
+        let grant = self.grants.get(&uid).filter(|(index, _)| *index <= through);
+        grant.map(|(_, grant)| grant.capabilities.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn memory_bytes(&self) -> u64 {
+        self.state.bytes() + self.ledger.bytes() + self.outbox.bytes() + self.roles.bytes()
+    }
+}

@@ -1,0 +1,138 @@
+//! Committed effects, until each is acknowledged.
+
+use std::ops::Bound;
+use std::sync::Arc;
+
+use imbl::OrdMap;
+use serde::{Deserialize, Serialize};
+
+use crate::domain::record::{EffectId, Intent, Malformed};
+use crate::protocol::{Outcome, Value};
+
+/// How many acknowledged effects with a losing claim are remembered, so that such a claim is refused.
+const CONTESTED_MAX: usize = 65_536;
+
+/// What an effect costs here and in the schedule.
+pub fn unsettled_bytes(name: &str, target: &str, order: Option<&str>, payload: &Value) -> u64 {
+    (name.len() + target.len() + order.map_or(0, |order| order.len() + 192) + payload.size() + 384) as u64
+}
+
+/// The latest thing recorded about an effect.
+#[derive(Clone, Copy, Debug, PartialEq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Committed,
+    /// Its latest claim is good, whether or not its lease has run out.
+    Claimed,
+    Settled {
+        outcome: Outcome,
+        unix_ms: u64,
+        delay_ms: u64,
+    },
+    Resolved(Outcome),
+}
+
+#[derive(Clone, Debug, Hash, Serialize, Deserialize)]
+pub struct Unsettled {
+    pub intent: Arc<Intent>,
+    /// Claims so far. Each is durable before it is answered, so the number names one.
+    pub attempts: u32,
+    pub phase: Phase,
+}
+
+impl Unsettled {
+    pub fn bytes(&self) -> u64 {
+        let Intent { name, target, order, payload, .. } = &*self.intent;
+        unsettled_bytes(name, target, order.as_deref(), payload)
+    }
+}
+
+#[derive(Clone, Default, Hash)]
+pub struct Outbox {
+    effects: OrdMap<EffectId, Unsettled>,
+    /// The attempt that acknowledged each, or 0 if it was resolved.
+    pub(super) contested: OrdMap<EffectId, u32>,
+    bytes: u64,
+}
+
+impl Outbox {
+    pub fn count(&self) -> u64 {
+        self.effects.len() as u64
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn get(&self, id: EffectId) -> Option<&Unsettled> {
+        self.effects.get(&id)
+    }
+
+    pub fn after(&self, id: Option<EffectId>) -> impl Iterator<Item = (EffectId, &Unsettled)> {
+        let start = id.map_or(Bound::Unbounded, Bound::Excluded);
+        self.effects.range((start, Bound::Unbounded)).map(|(id, effect)| (*id, effect))
+    }
+
+    pub fn has_any_of(&self, index: u64) -> bool {
+        self.effects.get_next(&EffectId { index, position: 0 }).is_some_and(|(id, _)| id.index == index)
+    }
+
+    /// For an effect that is gone: whether it may have been this attempt that acknowledged it.
+    pub fn was_acknowledged_by(&self, id: EffectId, attempt: u32) -> bool {
+        self.contested.get(&id).is_none_or(|&winner| winner == attempt)
+    }
+
+    pub(super) fn add(&mut self, index: u64, intents: Vec<Arc<Intent>>) {
+        for (intent, position) in intents.into_iter().zip(0..=u16::MAX) {
+            self.insert(
+                EffectId { index, position },
+                Unsettled { intent, attempts: 0, phase: Phase::Committed },
+            );
+        }
+    }
+
+    pub(super) fn insert(&mut self, id: EffectId, effect: Unsettled) {
+        self.bytes += effect.bytes();
+        self.effects.insert(id, effect);
+    }
+
+    pub(super) fn claim(&mut self, id: EffectId) -> Result<(), Malformed> {
+        let effect = self.effects.get_mut(&id).ok_or_else(|| unknown(id))?;
+        effect.attempts = effect.attempts.saturating_add(1);
+        effect.phase = Phase::Claimed;
+        Ok(())
+    }
+
+    pub(super) fn conclude(&mut self, id: EffectId, phase: Phase) -> Result<(), Malformed> {
+        match phase {
+            Phase::Settled { outcome: Outcome::Acknowledged, .. } => self.acknowledge(id),
+            Phase::Resolved(Outcome::Acknowledged) => self.remove(id).map(|_| self.remember(id, 0)),
+            _ => self.effects.get_mut(&id).map(|effect| effect.phase = phase).ok_or_else(|| unknown(id)),
+        }
+    }
+
+    /// By its latest claim.
+    pub(super) fn acknowledge(&mut self, id: EffectId) -> Result<(), Malformed> {
+        let Unsettled { attempts, .. } = self.remove(id)?;
+        if attempts > 1 {
+            self.remember(id, attempts);
+        }
+        Ok(())
+    }
+
+    fn remove(&mut self, id: EffectId) -> Result<Unsettled, Malformed> {
+        self.effects.remove(&id).ok_or_else(|| unknown(id)).inspect(|effect| self.bytes -= effect.bytes())
+    }
+
+    fn remember(&mut self, id: EffectId, winner: u32) {
+        if let Some(&(oldest, _)) = self.contested.get_min().filter(|_| self.contested.len() >= CONTESTED_MAX)
+        {
+            self.contested.remove(&oldest);
+        }
+        self.contested.insert(id, winner);
+    }
+}
+
+fn unknown(id: EffectId) -> Malformed {
+    Malformed(format!("effect {} of commit {} is not in the outbox", id.position, id.index))
+}

@@ -1,0 +1,244 @@
+//! The key space, with as many old versions as its readers need and no more.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::hash::{Hash, Hasher};
+use std::ops::Bound;
+
+use hashbrown::HashMap;
+use imbl::OrdMap;
+
+use crate::protocol::{Text, Value};
+
+/// In place of a branch's serial, for a write by a proposal or from before this start.
+pub const NO_BRANCH: u64 = 0;
+
+/// What a key costs beyond its text and value: its share of a half-full tree node, and two allocations.
+const ENTRY_OVERHEAD_BYTES: u64 = 160;
+
+pub fn entry_bytes(key: &str, value: Option<&Value>) -> u64 {
+    (key.len() + value.map_or(0, Value::size)) as u64 + ENTRY_OVERHEAD_BYTES
+}
+
+/// A write or a delete: when, and by which branch.
+#[derive(Clone, Copy, Debug, Default, Hash)]
+pub struct Touch {
+    pub index: u64,
+    pub branch: u64,
+}
+
+#[derive(Clone, Debug, Hash)]
+pub struct Cell {
+    pub touch: Touch,
+    /// `None` while a deleted key still has old versions.
+    pub value: Option<Value>,
+}
+
+/// Current from `index`, and replaced at `until`.
+#[derive(Clone, Debug, Hash)]
+struct OldVersion {
+    index: u64,
+    until: u64,
+    value: Value,
+}
+
+/// Names an [`OldVersion`].
+#[derive(Clone, Debug, Hash)]
+struct Replaced {
+    key: Text,
+    index: u64,
+    until: u64,
+}
+
+/// A snapshot in use, with the old versions of which it is the newest reader.
+#[derive(Clone, Debug, Default, Hash)]
+struct Pin {
+    readers: usize,
+    keeps: Vec<Replaced>,
+}
+
+/// The keys that start with `prefix`, above `after` and up to `through`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Interval {
+    pub prefix: Text,
+    pub after: Option<Text>,
+    pub through: Option<Text>,
+}
+
+impl Interval {
+    pub fn contains(&self, key: &str) -> bool {
+        self.reaches(key) && self.after.as_deref().is_none_or(|after| key > after)
+    }
+
+    /// Where a walk in key order begins. It goes on while the interval `reaches` the key.
+    pub fn start(&self) -> (Bound<&str>, Bound<&str>) {
+        match self.after.as_deref() {
+            Some(after) if after >= &*self.prefix => (Bound::Excluded(after), Bound::Unbounded),
+            _ => (Bound::Included(&self.prefix), Bound::Unbounded),
+        }
+    }
+
+    pub fn reaches(&self, key: &str) -> bool {
+        key.starts_with(&*self.prefix) && self.through.as_deref().is_none_or(|through| key <= through)
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct State {
+    /// The latest decided version of each key. A persistent map, so that a checkpoint's copy costs nothing.
+    cells: OrdMap<Text, Cell>,
+    /// Each key's in index order. Never iterated, so its order decides nothing.
+    old: HashMap<Text, VecDeque<OldVersion>>,
+    /// Old versions that readers of the visible state still see, in the order of `until`.
+    unpublished: VecDeque<Replaced>,
+    pins: BTreeMap<u64, Pin>,
+    /// Recent deletes, for validation alone: scans never walk them.
+    graves: BTreeMap<Text, Touch>,
+    burials: VecDeque<(u64, Text)>,
+    key_count: u64,
+    bytes: u64,
+}
+
+impl Hash for State {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        for (key, cell) in &self.cells {
+            (key, cell, self.old.get(key)).hash(hasher);
+        }
+        (&self.pins, &self.graves).hash(hasher);
+    }
+}
+
+impl State {
+    pub fn key_count(&self) -> u64 {
+        self.key_count
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub(super) fn cells(&self) -> OrdMap<Text, Cell> {
+        self.cells.clone()
+    }
+
+    /// The latest decided version and value, unless the key is absent.
+    pub fn latest(&self, key: &str) -> Option<(u64, &Value)> {
+        let cell = self.cells.get(key)?;
+        Some((cell.touch.index, cell.value.as_ref()?))
+    }
+
+    /// As of `index`, which must be pinned, or visible or later.
+    pub fn at(&self, key: &str, index: u64) -> Option<(u64, &Value)> {
+        self.version_at(key, self.cells.get(key)?, index)
+    }
+
+    pub fn scan<'a>(
+        &'a self,
+        interval: &'a Interval,
+        index: u64,
+    ) -> impl Iterator<Item = (&'a Text, u64, &'a Value)> {
+        self.cells_in(interval).filter_map(move |(key, cell)| {
+            self.version_at(key, cell, index).map(|(version, value)| (key, version, value))
+        })
+    }
+
+    /// The latest write or delete. A delete is known for as long as a pin or the history lies below it.
+    pub fn last_touch(&self, key: &str) -> Touch {
+        let written = self.cells.get(key).filter(|cell| cell.value.is_some()).map(|cell| cell.touch);
+        written.or_else(|| self.graves.get(key).copied()).unwrap_or_default()
+    }
+
+    pub(super) fn touches<'a>(&'a self, interval: &'a Interval) -> impl Iterator<Item = (&'a Text, u64)> {
+        let graves =
+            self.graves.range::<str, _>(interval.start()).take_while(|(key, _)| interval.reaches(key));
+        let cells = self.cells_in(interval).map(|(key, cell)| (key, &cell.touch));
+        cells.chain(graves).map(|(key, touch)| (key, touch.index))
+    }
+
+    pub(super) fn write(&mut self, key: Text, value: Option<Value>, index: u64, branch: u64) {
+        let cell = Cell { touch: Touch { index, branch }, value };
+        let replaced = if cell.value.is_some() {
+            self.key_count += 1;
+            self.bytes += entry_bytes(&key, cell.value.as_ref());
+            self.cells.insert(key.clone(), cell)
+        } else {
+            self.bury(key.clone(), index, branch);
+            self.cells.get_mut(&key).map(|current| std::mem::replace(current, cell))
+        };
+        if let Some(Cell { touch, value: Some(value) }) = replaced {
+            self.key_count -= 1;
+            let version = OldVersion { index: touch.index, until: index, value };
+            self.old.entry(key.clone()).or_default().push_back(version);
+            self.unpublished.push_back(Replaced { key, index: touch.index, until: index });
+        }
+    }
+
+    pub(super) fn bury(&mut self, key: Text, index: u64, branch: u64) {
+        self.graves.insert(key.clone(), Touch { index, branch });
+        self.burials.push_back((index, key));
+    }
+
+    /// Readers with no pin now read at `visible` or later.
+    pub fn publish(&mut self, visible: u64) {
+        while let Some(replaced) = self.unpublished.pop_front_if(|replaced| replaced.until <= visible) {
+            self.release(replaced);
+        }
+    }
+
+    /// Keeps the state at `index`, which must be visible or later, readable until `unpin`.
+    pub fn pin(&mut self, index: u64) {
+        self.pins.entry(index).or_default().readers += 1;
+    }
+
+    pub fn unpin(&mut self, index: u64) {
+        let mut pin = self.pins.remove(&index).expect("every unpin follows a pin");
+        pin.readers -= 1;
+        if pin.readers > 0 {
+            self.pins.insert(index, pin);
+        } else {
+            pin.keeps.into_iter().for_each(|replaced| self.release(replaced));
+        }
+    }
+
+    /// Forgets the deletes that lie below the history and below every pin.
+    pub(super) fn sweep_graves(&mut self, history_floor: u64) {
+        let horizon = self.pins.keys().next().map_or(history_floor, |&oldest| oldest.min(history_floor));
+        while let Some((index, key)) = self.burials.pop_front_if(|burial| burial.0 <= horizon) {
+            if self.graves.get(&key).is_some_and(|grave| grave.index == index) {
+                self.graves.remove(&key);
+            }
+        }
+    }
+
+    /// Drops an old version, or hands it to the newest pin that can see it.
+    fn release(&mut self, replaced: Replaced) {
+        if let Some((_, pin)) = self.pins.range_mut(replaced.index..replaced.until).next_back() {
+            return pin.keeps.push(replaced);
+        }
+        let Replaced { key, until, .. } = replaced;
+        let versions = self.old.get_mut(&key).expect("each old version is released once");
+        let position = versions.partition_point(|version| version.until < until);
+        let version = versions.remove(position).expect("each old version is released once");
+        self.bytes -= entry_bytes(&key, Some(&version.value));
+        if versions.is_empty() {
+            self.old.remove(&key);
+            // Only a deleted key's cell is not counted, so most releases need no lookup.
+            let has_deleted_cells = self.cells.len() as u64 > self.key_count;
+            if has_deleted_cells && self.latest(&key).is_none() {
+                self.cells.remove(&key);
+            }
+        }
+    }
+
+    fn cells_in<'a>(&'a self, interval: &'a Interval) -> impl Iterator<Item = (&'a Text, &'a Cell)> {
+        self.cells.range::<_, str>(interval.start()).take_while(|(key, _)| interval.reaches(key))
+    }
+
+    fn version_at<'a>(&'a self, key: &str, cell: &'a Cell, index: u64) -> Option<(u64, &'a Value)> {
+        if cell.touch.index <= index {
+            return Some((cell.touch.index, cell.value.as_ref()?));
+        }
+        let versions = self.old.get(key)?;
+        let version = versions.get(versions.partition_point(|version| version.until <= index))?;
+        (version.index <= index).then_some((version.index, &version.value))
+    }
+}

@@ -1,0 +1,181 @@
+//! What the log holds. A record is MessagePack with its fields by position: a later format may add kinds, and
+//! fields at the end with a default, but may never reorder or rename what is here.
+
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Digest;
+use crate::protocol::{Capability, CommitInfo, CommitStatus, Durability, Outcome, Policy, Text, Value};
+
+const LENGTH_BYTES: usize = 4;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub index: u64,
+    pub unix_ms: u64,
+    pub(super) event: Event,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    Commit(Ruling, Commit),
+    Abort(Ruling),
+    /// A role's whole new state, after it was acquired or released.
+    Owner(u32, Role),
+    Retire {
+        namespace: Text,
+        through: u64,
+    },
+    Grant(u32, Grant),
+    Claim(Vec<EffectId>),
+    Settle {
+        effect: EffectId,
+        outcome: Outcome,
+        delay_ms: u64,
+    },
+    Resolve {
+        effect: EffectId,
+        outcome: Outcome,
+    },
+    /// Changes nothing. It is there to be flushed.
+    Mark,
+}
+
+/// Which key was decided, and on whose authority.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ruling {
+    pub op: Text,
+    pub namespace: Text,
+    pub schema: Text,
+    pub epoch: u64,
+    pub key_digest: Digest,
+    pub uid: u32,
+    /// The role and generation whose fence was verified. `None` for a fence without a role.
+    pub owner: Option<(Text, u64)>,
+    pub durability: Durability,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Commit {
+    pub payload_digest: Digest,
+    /// Of `writes`. `None` where it equals `payload_digest`: with no `add` and no effect.
+    pub writes_digest: Option<Digest>,
+    pub witness: Witness,
+    /// In key order, each `add` replaced by its result. `None` deletes.
+    pub writes: Vec<(Text, Option<Value>)>,
+    /// The results of the `add`s, in key order.
+    pub sums: Vec<i64>,
+    /// In the order of their names.
+    pub effects: Vec<Arc<Intent>>,
+    pub settles: Vec<EffectId>,
+}
+
+/// What was validated against the state just below the commit's index.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Witness {
+    /// The index that a branch read. A proposal names a version for each read instead.
+    pub snapshot: Option<u64>,
+    pub reads: usize,
+    pub ranges: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize)]
+pub struct Role {
+    pub name: Text,
+    pub generation: u64,
+    /// The secret part of its fence. `None` once released.
+    pub secret: Option<Digest>,
+    pub uid: u32,
+    pub ttl_ms: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize)]
+pub struct Grant {
+    pub capabilities: Vec<Capability>,
+    /// Sorted. `None` allows every target.
+    pub targets: Option<Vec<Text>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize)]
+pub struct Intent {
+    pub key: Digest,
+    pub name: Text,
+    pub target: Text,
+    pub payload: Value,
+    pub policy: Policy,
+    pub order: Option<Text>,
+    pub compensates: Option<Text>,
+}
+
+/// An effect by its commit and its place there. The order is commit order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct EffectId {
+    pub index: u64,
+    pub position: u16,
+}
+
+/// Bytes that passed their checksum and still make no sense: a fault in the program, not in the disk.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Malformed(pub String);
+
+impl Record {
+    /// The records of a batch, in order. An error is the last item.
+    pub fn decode_batch(batch: &[u8]) -> impl Iterator<Item = Result<Self, Malformed>> {
+        items(batch)
+    }
+
+    /// The record as `commit.list` shows it, if it is a decision.
+    pub fn into_decision(self) -> Option<CommitInfo> {
+        let (ruling, commit) = match self.event {
+            Event::Commit(ruling, commit) => (ruling, Some(commit)),
+            Event::Abort(ruling) => (ruling, None),
+            _ => return None,
+        };
+        let Ruling { op, namespace, schema, epoch, key_digest, uid, owner, durability } = ruling;
+        let (role, generation) = owner.unzip();
+        let commit = commit.as_ref();
+        Some(CommitInfo {
+            index: self.index,
+            status: if commit.is_some() { CommitStatus::Committed } else { CommitStatus::Aborted },
+            op,
+            namespace,
+            schema,
+            epoch,
+            time_ms: self.unix_ms,
+            uid,
+            role,
+            generation,
+            durability,
+            snapshot: commit.and_then(|commit| commit.witness.snapshot),
+            writes: commit.map_or(0, |commit| commit.writes.len()),
+            effects: commit.map_or(0, |commit| commit.effects.len()),
+            key_digest: key_digest.to_text(),
+            payload_digest: commit.map(|commit| commit.payload_digest.to_text()),
+        })
+    }
+}
+
+/// Appends one item of a batch or an image: its length, then its MessagePack.
+pub fn append_item(item: &impl Serialize, output: &mut Vec<u8>) {
+    let body = output.len() + LENGTH_BYTES;
+    output.resize(body, 0);
+    rmp_serde::encode::write(output, item).expect("memory takes any write");
+    let length = u32::try_from(output.len() - body).expect("an item is about as long as a request");
+    output[body - LENGTH_BYTES..body].copy_from_slice(&length.to_le_bytes());
+}
+
+pub fn items<T: DeserializeOwned>(mut input: &[u8]) -> impl Iterator<Item = Result<T, Malformed>> {
+    std::iter::from_fn(move || {
+        let unread = Some(std::mem::take(&mut input)).filter(|unread| !unread.is_empty())?;
+        let split = unread.split_first_chunk::<LENGTH_BYTES>();
+        let split =
+            split.and_then(|(length, rest)| rest.split_at_checked(u32::from_le_bytes(*length) as usize));
+        let Some((body, rest)) = split else { return Some(Err(Malformed("a record is cut short".into()))) };
+        let item = rmp_serde::from_slice(body).inspect(|_| input = rest);
+        Some(item.map_err(|error| Malformed(format!("unreadable record: {error}"))))
+    })
+}

@@ -1,0 +1,70 @@
+//! `state.*`: reads of the visible state. None waits for the disk.
+
+use super::{Handled, at_once};
+use crate::domain::facts::Interval;
+use crate::domain::waits::Waiting;
+use crate::domain::{Call, Domain};
+use crate::protocol::ErrorKind::Compacted;
+use crate::protocol::limits::{LIST_ITEMS_MAX, Page};
+use crate::protocol::{Capability, Changes, Entries, Entry, Scanned, StateGet, StateScan, StateWatch};
+
+impl Domain {
+    pub(super) fn get(&self, call: &Call, params: StateGet) -> Handled {
+        self.require(call.uid, Capability::Compute)?;
+        let (index, mut page) = (self.visible(), Page::new(Some(LIST_ITEMS_MAX)));
+        let mut entries = Vec::with_capacity(params.keys.len());
+        for key in params.keys {
+            let (version, value) = self.facts.state.at(&key, index).unzip();
+            page.require_entry(&key, value)?;
+            entries.push(Entry { key, value: value.cloned(), version: version.unwrap_or(0) });
+        }
+        at_once(Entries { index, entries })
+    }
+
+    pub(super) fn scan(&self, call: &Call, params: StateScan) -> Handled {
+        self.require(call.uid, Capability::Compute)?;
+        let (index, mut page) = (self.visible(), Page::new(params.limit));
+        let interval = Interval { prefix: params.prefix, after: params.after, through: None };
+        let mut entries = Vec::new();
+        for (key, version, value) in self.facts.state.scan(&interval, index) {
+            if !page.admit_entry(key, Some(value)) {
+                return at_once(Scanned { index, entries, more: true });
+            }
+            entries.push(Entry { key: key.clone(), value: Some(value.clone()), version });
+        }
+        at_once(Scanned { index, entries, more: false })
+    }
+
+    pub(super) fn watch(&self, call: &Call, params: StateWatch) -> Handled {
+        self.require(call.uid, Capability::Compute)?;
+        let history = &self.facts.history;
+        if !history.reaches(params.after_index) {
+            return Err(Compacted.because(format_args!(
+                "the history starts after index {}; scan the prefix, then watch from the scan's index",
+                history.floor()
+            )));
+        }
+        let visible = self.visible();
+        let mut page = Page::new(Some(LIST_ITEMS_MAX));
+        let (mut index, mut changes) = (visible.max(params.after_index), Vec::<Entry>::new());
+        let unseen = history.since(params.after_index).take_while(|change| change.index <= visible);
+        for change in unseen.filter(|change| change.key.starts_with(&*params.prefix)) {
+            let fits = page.admit_entry(&change.key, change.value.as_ref());
+            // A page holds whole commits, and always its first.
+            if !fits && changes.first().is_some_and(|first| first.version < change.index) {
+                changes.truncate(changes.partition_point(|entry| entry.version < change.index));
+                index = change.index - 1;
+                break;
+            }
+            changes.push(Entry {
+                key: change.key.clone(),
+                value: change.value.clone(),
+                version: change.index,
+            });
+        }
+        if changes.is_empty() && params.wait_ms > 0 {
+            return self.wait(Waiting::State(params));
+        }
+        at_once(Changes { index, changes })
+    }
+}
