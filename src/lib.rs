@@ -4,5 +4,8 @@
 #[cfg(feature = "daemon")]
 #[doc(hidden)]
 pub mod domain;
+#[cfg(feature = "daemon")]
+#[doc(hidden)]
+pub mod flows;
 #[doc(hidden)]
 pub mod protocol;

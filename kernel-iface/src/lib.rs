@@ -1,3 +1,7 @@
 //! Safe wrappers for the kernel interfaces that smpdc uses. Every `unsafe` line of the project is here.
 
 #![allow(unsafe_code)]
+
+pub mod cpu_mask;
+pub mod partition;
+pub mod process;

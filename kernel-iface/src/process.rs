@@ -1,0 +1,244 @@
+//! Another process, held so that a reused pid is never taken for it.
+
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::{fs, io};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{getsockopt, sockopt};
+use nix::time::{ClockId, clock_gettime};
+
+/// The unit of start times in `/proc`, on every architecture that Rust supports.
+const MILLISECONDS_PER_TICK: u128 = 10;
+
+/// A process or thread. The number alone can be reused; with the start time it is unique until the next boot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Task {
+    pub id: u32,
+    pub started: u64,
+}
+
+impl Task {
+    fn read(id: u32, directory: &str) -> io::Result<Task> {
+        let stat = read_lossy(&format!("{directory}/stat"))?;
+        // The command's name comes first, and may hold any character.
+        let started =
+            stat.rsplit_once(')').and_then(|(_, rest)| rest.split_whitespace().nth(19)?.parse().ok());
+        Ok(Task { id, started: started.ok_or(io::ErrorKind::InvalidData)? })
+    }
+}
+
+/// The present moment, in the unit of [`Task::started`].
+pub fn ticks_since_boot() -> u64 {
+    let uptime = clock_gettime(ClockId::CLOCK_BOOTTIME).map(std::time::Duration::from).unwrap_or_default();
+    u64::try_from(uptime.as_millis() / MILLISECONDS_PER_TICK).unwrap_or(u64::MAX)
+}
+
+/// Names the boot and the pid namespace in which a [`Task`] has its meaning.
+pub fn pid_space() -> io::Result<String> {
+    // A `/proc` of an outer namespace lists this process under several numbers, and strangers under ours.
+    if numbers("/proc/self", "NSpid:")?.len() > 1 {
+        return Err(io::Error::other("/proc belongs to another pid namespace"));
+    }
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    Ok(format!("{} {}", boot.trim(), fs::metadata("/proc/self/ns/pid")?.ino()))
+}
+
+/// What the kernel knows of the process that made a connection.
+#[derive(Debug)]
+pub struct Peer {
+    pid: u32,
+    uid: u32,
+    /// Since Linux 6.5.
+    pidfd: Option<OwnedFd>,
+    accepted: u64,
+}
+
+impl Peer {
+    /// `accepted` is [`ticks_since_boot`] as it was when the connection was accepted.
+    pub fn of(socket: BorrowedFd, accepted: u64) -> io::Result<Peer> {
+        let credentials = getsockopt(&socket, sockopt::PeerCredentials)?;
+        let pidfd = match getsockopt(&socket, sockopt::PeerPidfd) {
+            Err(nix::Error::ENOPROTOOPT) => None,
+            Err(nix::Error::EINVAL | nix::Error::ESRCH) => return Err(gone()),
+            other => Some(other?),
+        };
+        Ok(Peer { pid: credentials.pid().unsigned_abs(), uid: credentials.uid(), pidfd, accepted })
+    }
+
+    pub fn process(self) -> io::Result<Process> {
+        if self.pid == 0 {
+            return Err(io::Error::other("it is outside the daemon's pid namespace"));
+        }
+        if let Some(pidfd) = self.pidfd {
+            return Process::with(self.pid, pidfd);
+        }
+        // An older kernel gives only a number, which a bystander may have inherited since.
+        let process = Process::with(self.pid, pidfd_open(self.pid)?)?;
+        let users = numbers(&process.directory(), "Uid:")?;
+        let could_connect = users.contains(&self.uid) && process.task.started <= self.accepted;
+        if could_connect && process.is_alive() { Ok(process) } else { Err(gone()) }
+    }
+}
+
+/// Its descriptor becomes readable when it ends.
+#[derive(Debug)]
+pub struct Process {
+    task: Task,
+    pidfd: OwnedFd,
+}
+
+impl Process {
+    /// Finds a process again. `None` if it has ended, whoever has its pid now.
+    pub fn find(task: Task) -> io::Result<Option<Process>> {
+        match pidfd_open(task.id).and_then(|pidfd| Process::with(task.id, pidfd)) {
+            Ok(process) => Ok((process.task == task).then_some(process)),
+            // EINVAL: the number is a thread's now.
+            Err(error) if is_gone(&error) || error.raw_os_error() == Some(libc::EINVAL) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn with(pid: u32, pidfd: OwnedFd) -> io::Result<Process> {
+        let process = Process { task: Task::read(pid, &format!("/proc/{pid}"))?, pidfd };
+        // Alive after the read, so the read was about this process.
+        if process.is_alive() { Ok(process) } else { Err(gone()) }
+    }
+
+    pub fn task(&self) -> Task {
+        self.task
+    }
+
+    pub fn is_alive(&self) -> bool {
+        poll(&mut [PollFd::new(self.pidfd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(0)
+    }
+
+    /// The ids of its threads.
+    pub fn threads(&self) -> io::Result<Vec<u32>> {
+        let entries = fs::read_dir(format!("{}/task", self.directory()))?;
+        let ids = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect();
+        if self.is_alive() { Ok(ids) } else { Err(gone()) }
+    }
+
+    /// The thread that the process itself, in its own pid namespace, knows as `tid`.
+    pub fn thread_known_as(&self, tid: u32) -> io::Result<Option<Task>> {
+        let answers = |id: &u32| {
+            numbers(&self.thread_directory(*id), "NSpid:").is_ok_and(|numbers| numbers.last() == Some(&tid))
+        };
+        let id = match Some(tid).filter(answers) {
+            None => self.threads()?.into_iter().find(answers),
+            same_namespace => same_namespace,
+        };
+        id.map(|id| Task::read(id, &self.thread_directory(id))).transpose()
+    }
+
+    pub fn has_thread(&self, thread: Task) -> bool {
+        Task::read(thread.id, &self.thread_directory(thread.id)).is_ok_and(|it| it == thread)
+            && self.is_alive()
+    }
+
+    /// Its own pid, its parent's, and so on upward.
+    pub fn lineage(&self) -> impl Iterator<Item = u32> {
+        const DEPTH_MAX: usize = 64;
+        let parent = |pid: &u32| numbers(&format!("/proc/{pid}"), "PPid:").ok()?.pop().filter(|&pid| pid > 0);
+        std::iter::successors(Some(self.task.id), parent).take(DEPTH_MAX)
+    }
+
+    /// The NUMA nodes that its cpuset allows, as `0-1`.
+    pub fn allowed_nodes(&self) -> io::Result<String> {
+        field(&self.directory(), "Mems_allowed_list:")
+    }
+
+    /// Its cgroup v2 path, as `/user.slice/…`.
+    pub fn cgroup(&self) -> io::Result<String> {
+        let cgroups = fs::read_to_string(format!("{}/cgroup", self.directory()))?;
+        let unified = cgroups.lines().find_map(|line| line.strip_prefix("0::"));
+        unified.map(String::from).ok_or(io::Error::other("it is in no cgroup v2"))
+    }
+
+    /// Whether it has another root directory, or pid, cgroup or user namespace, than this process.
+    pub fn is_in_container(&self) -> io::Result<bool> {
+        let identity = |path: String| fs::metadata(path).map(|file| (file.dev(), file.ino()));
+        for part in ["root", "ns/pid", "ns/cgroup", "ns/user"] {
+            if identity(format!("{}/{part}", self.directory()))? != identity(format!("/proc/self/{part}"))? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn directory(&self) -> String {
+        format!("/proc/{}", self.task.id)
+    }
+
+    fn thread_directory(&self, id: u32) -> String {
+        format!("/proc/{}/task/{id}", self.task.id)
+    }
+}
+
+impl AsFd for Process {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
+}
+
+/// Whether a failure only says that a process or thread has ended.
+pub fn is_gone(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENOENT))
+}
+
+fn gone() -> io::Error {
+    io::Error::from_raw_os_error(libc::ESRCH)
+}
+
+fn pidfd_open(pid: u32) -> io::Result<OwnedFd> {
+    // SAFETY: the call takes no pointer.
+    let result = unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) };
+    let fd = i32::try_from(result).ok().filter(|&fd| fd >= 0).ok_or_else(io::Error::last_os_error)?;
+    // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// A process chooses its own name, which need not be UTF-8.
+fn read_lossy(path: &str) -> io::Result<String> {
+    Ok(String::from_utf8_lossy(&fs::read(path)?).into_owned())
+}
+
+/// A line of a task's `status`; empty if this kernel has no such line.
+fn field(directory: &str, label: &str) -> io::Result<String> {
+    let status = read_lossy(&format!("{directory}/status"))?;
+    Ok(status.lines().find_map(|line| line.strip_prefix(label)).unwrap_or_default().trim().into())
+}
+
+fn numbers(directory: &str, label: &str) -> io::Result<Vec<u32>> {
+    Ok(field(directory, label)?.split_whitespace().filter_map(|number| number.parse().ok()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    fn old_kernel_peer(pid: u32, uid: u32, accepted: u64) -> io::Result<Process> {
+        Peer { pid, uid, pidfd: None, accepted }.process()
+    }
+
+    #[test]
+    fn a_reused_pid_is_not_the_process() {
+        let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        let uid = nix::unistd::geteuid().as_raw();
+        let process = old_kernel_peer(child.id(), uid, ticks_since_boot()).unwrap();
+        let task = process.task();
+        assert_eq!(process.lineage().nth(1), Some(std::process::id()));
+
+        assert!(old_kernel_peer(task.id, uid, task.started - 1).is_err(), "it began after the connection");
+        assert!(old_kernel_peer(task.id, uid + 1, task.started).is_err(), "it is another user's");
+        assert!(old_kernel_peer(0, uid, task.started).is_err());
+        assert!(Process::find(Task { started: task.started - 1, ..task }).unwrap().is_none());
+        assert!(Process::find(task).unwrap().is_some());
+
+        child.wait().unwrap();
+        assert!(!process.is_alive() && Process::find(task).unwrap().is_none());
+    }
+}

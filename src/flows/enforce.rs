@@ -1,0 +1,64 @@
+//! Making the kernel agree with the table.
+
+use kernel_iface::process::is_gone;
+
+use super::exclusive;
+use super::flow::{Flow, Grant};
+use super::pin::{Pins, pin};
+use super::table::FlowTable;
+
+impl FlowTable {
+    /// Puts a flow that is not in the table on its cores, and in the table.
+    pub(super) fn seat(&mut self, mut flow: Flow) {
+        self.enter_partition(&mut flow);
+        self.pin(&flow, Some(&flow.grant.cpus));
+        self.flows.insert(flow.grant.flow.clone(), flow);
+    }
+
+    /// Frees the threads of a flow that has left the table: for their process's other flow, or altogether.
+    pub(super) fn unseat(&self, flow: &Flow) {
+        let others = || self.flows.values().map(|it| &it.grant).filter(|it| it.process == flow.grant.process);
+        let heir =
+            others().find(|it| it.has_same_holder(&flow.grant)).or(others().find(|it| it.thread.is_none()));
+        self.pin(flow, heir.map_or(flow.grant.bounds.as_deref(), |heir| Some(&heir.cpus)));
+    }
+
+    /// Where the kernel refuses a partition, the flow keeps its cores by affinity, and says why.
+    fn enter_partition(&mut self, Flow { process, grant }: &mut Flow) {
+        if grant.home_cgroup.is_none() || exclusive::is_in_force(grant) {
+            return;
+        }
+        let pins = Pins::note(self.flows.values());
+        if let Err(cause) = exclusive::enter(process, grant) {
+            tracing::warn!(flow = %grant.flow, %cause, "cannot make a partition");
+            exclusive::leave(grant);
+            (grant.home_cgroup, grant.note) =
+                (None, Some(format!("the kernel refused a partition: {cause}")));
+            // Unsaved, the next start finds the partition missing and concludes the same.
+            let _ = self.ledger.save(grant);
+        }
+        pins.restore();
+    }
+
+    pub(super) fn leave_partition(&self, grant: &Grant) {
+        if grant.home_cgroup.is_some() {
+            let pins = Pins::note(self.flows.values());
+            exclusive::leave(grant);
+            pins.restore();
+        }
+    }
+
+    /// Threads that are flows of their own stay where they are.
+    fn pin(&self, Flow { process, grant }: &Flow, cpus: Option<&[usize]>) {
+        let siblings = self.flows.values().filter(|flow| flow.grant.process == grant.process);
+        let threads = siblings.filter_map(|flow| flow.grant.thread);
+        let spared: Vec<u32> =
+            threads.filter(|it| process.has_thread(it.task.into())).map(|it| it.task.id).collect();
+        match pin(process, grant.thread, cpus, &spared) {
+            Err(error) if !is_gone(&error) => {
+                tracing::warn!(flow = %grant.flow, %error, "cannot set affinity")
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Flows and their generations on disk: one small file a name, replaced whole.
+//!
+//! The end of a process needs no write, since the next start sees it too. Names that have ended are forgotten
+//! in the order of their ends, and a floor keeps their generations from coming back.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::flow::Grant;
+use crate::protocol::Text;
+
+const MAGIC_AND_VERSION: &[u8] = b"SMPDCFLW\x01\0\0\0";
+/// No flow's name starts with `_`.
+const FLOOR_FILE: &str = "_floor";
+const UNFINISHED_FILE: &str = "_new";
+const ENDED_MAX: usize = 4096;
+
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    generation: u64,
+    grant: Option<Grant>,
+}
+
+struct Name {
+    generation: u64,
+    /// Its key in `Ledger::ended`.
+    end: Option<u64>,
+}
+
+pub struct Ledger {
+    directory: PathBuf,
+    names: HashMap<Text, Name>,
+    ended: BTreeMap<u64, Text>,
+    ended_max: usize,
+    /// No forgotten name had a higher generation.
+    floor: u64,
+}
+
+/// Checks the flows of a stopped store, changing nothing.
+pub fn verify(data: &Path) -> anyhow::Result<()> {
+    Ledger::open(data).map(drop)
+}
+
+impl Ledger {
+    /// Also returns the grants that were not released.
+    pub fn open(data: &Path) -> anyhow::Result<(Ledger, Vec<Grant>)> {
+        let directory = data.join("flows");
+        let files = match fs::read_dir(&directory) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
+            files => Some(files.with_context(|| format!("cannot read {}", directory.display()))?),
+        };
+        let (names, ended) = Default::default();
+        let mut ledger = Ledger { directory, names, ended, ended_max: ENDED_MAX, floor: 0 };
+        let mut grants = Vec::new();
+        for file in files.into_iter().flatten() {
+            let (file, path) = file.map(|it| (Text::from(&*it.file_name().to_string_lossy()), it.path()))?;
+            if file == UNFINISHED_FILE {
+                continue;
+            }
+            let Entry { generation, grant } = read(&path).with_context(|| path.display().to_string())?;
+            if file == FLOOR_FILE {
+                ledger.floor = generation;
+                continue;
+            }
+            ledger.names.insert(file.clone(), Name { generation, end: None });
+            match grant {
+                Some(grant) => grants.push(grant),
+                None => ledger.end(&file),
+            }
+        }
+        Ok((ledger, grants))
+    }
+
+    pub fn next_generation(&self, flow: &str) -> u64 {
+        self.names.get(flow).map_or(self.floor, |name| name.generation) + 1
+    }
+
+    pub fn save(&mut self, grant: &Grant) -> io::Result<()> {
+        if self.ended.len() > self.ended_max {
+            self.forget_oldest()?;
+        }
+        let generation = grant.generation;
+        self.write(&grant.flow, &Entry { generation, grant: Some(grant.clone()) })?;
+        if let Some(Name { end: Some(end), .. }) =
+            self.names.insert(grant.flow.clone(), Name { generation, end: None })
+        {
+            self.ended.remove(&end);
+        }
+        Ok(())
+    }
+
+    /// Ends a flow whose process lives on.
+    pub fn release(&mut self, flow: &Text) -> io::Result<()> {
+        self.write(flow, &Entry { generation: self.next_generation(flow) - 1, grant: None })?;
+        self.end(flow);
+        Ok(())
+    }
+
+    pub fn end(&mut self, flow: &Text) {
+        let end = self.ended.last_key_value().map_or(0, |(last, _)| last + 1);
+        if let Some(name) = self.names.get_mut(flow).filter(|name| name.end.is_none()) {
+            name.end = Some(end);
+            self.ended.insert(end, flow.clone());
+        }
+    }
+
+    /// Many at a time, so that they share one write of the floor.
+    fn forget_oldest(&mut self) -> io::Result<()> {
+        let count = self.ended.len() - self.ended_max * 7 / 8;
+        let oldest = self.ended.values().take(count);
+        let floor = oldest.map(|flow| self.names[flow].generation).fold(self.floor, u64::max);
+        self.write(FLOOR_FILE, &Entry { generation: floor, grant: None })?;
+        self.floor = floor;
+        for (_, flow) in (0..count).map_while(|_| self.ended.pop_first()) {
+            self.names.remove(&flow);
+            fs::remove_file(self.directory.join(flow.as_str()))?;
+        }
+        Ok(())
+    }
+
+    fn write(&self, name: &str, entry: &Entry) -> io::Result<()> {
+        if self.names.is_empty() {
+            DirBuilder::new().recursive(true).mode(0o700).create(&self.directory)?;
+            File::open(self.directory.join(".."))?.sync_all()?;
+        }
+        let body = serde_json::to_vec(entry)?;
+        let unfinished = self.directory.join(UNFINISHED_FILE);
+        let mut file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(&unfinished)?;
+        file.write_all(&[MAGIC_AND_VERSION, &xxh3_64(&body).to_le_bytes(), &body].concat())?;
+        file.sync_all()?;
+        fs::rename(unfinished, self.directory.join(name))?;
+        File::open(&self.directory)?.sync_all()
+    }
+}
+
+fn read(path: &Path) -> anyhow::Result<Entry> {
+    let bytes = fs::read(path)?;
+    let sealed = bytes.strip_prefix(MAGIC_AND_VERSION).and_then(<[u8]>::split_first_chunk);
+    let (checksum, body) = sealed.context("not a flow file of format 1")?;
+    ensure!(*checksum == xxh3_64(body).to_le_bytes(), "damaged: its checksum does not match");
+    Ok(serde_json::from_slice(body)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A grant as format 1 stores it, which must stay readable.
+    fn grant(flow: &str, generation: u64) -> Grant {
+        let stored = serde_json::json!({
+            "flow": flow, "generation": generation, "uid": 0, "pid_space": "", "process": {"id": 1, "started": 2},
+            "thread": {"task": {"id": 3, "started": 4}, "known_as": 5},
+            "wishes": {"cores": 1, "exclusive": false, "near": null, "gpu": null, "prefer": "fast"},
+            "bounds": null, "cpus": [0], "numa_nodes": [0], "home_cgroup": null, "note": null,
+        });
+        serde_json::from_value(stored).unwrap()
+    }
+
+    #[test]
+    fn generations_never_repeat_although_names_are_forgotten() {
+        let data = tempfile::tempdir().unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut highest = HashMap::<String, u64>::new();
+        for _restart in 0..4 {
+            let (mut ledger, grants) = Ledger::open(data.path()).unwrap();
+            ledger.ended_max = 4;
+            grants.iter().for_each(|grant| ledger.end(&grant.flow));
+            for _ in 0..20 {
+                let flow = format!("f{}", random.u8(..12));
+                let grant = grant(&flow, ledger.next_generation(&flow));
+                assert!(highest.insert(flow, grant.generation) < Some(grant.generation));
+                ledger.save(&grant).unwrap();
+                if random.bool() { ledger.release(&grant.flow).unwrap() } else { ledger.end(&grant.flow) }
+            }
+            assert!(fs::read_dir(&ledger.directory).unwrap().count() <= 6);
+        }
+    }
+
+    #[test]
+    fn damage_is_refused_by_name() {
+        let data = tempfile::tempdir().unwrap();
+        Ledger::open(data.path()).unwrap().0.save(&grant("trainer", 7)).unwrap();
+        assert_eq!(Ledger::open(data.path()).unwrap().1, [grant("trainer", 7)]);
+        let path = data.path().join("flows/trainer");
+        let mut bytes = fs::read(&path).unwrap();
+        bytes[40] ^= 1;
+        fs::write(&path, bytes).unwrap();
+        assert!(format!("{:#}", verify(data.path()).unwrap_err()).contains("flows/trainer: damaged"));
+    }
+}

@@ -1,0 +1,14 @@
+//! Flows: named processes or threads that hold cores, for as long as they live.
+
+mod choose;
+mod enforce;
+mod exclusive;
+mod flow;
+mod ledger;
+mod pin;
+mod requests;
+mod table;
+
+pub use choose::Allowance;
+pub use ledger::verify;
+pub use table::FlowTable;

@@ -1,0 +1,115 @@
+//! The table of live flows: finding them again after a restart, and noticing when they end.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+
+use anyhow::Context;
+use kernel_iface::process::{Process, pid_space};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use topology::Machine;
+
+use super::choose::Floor;
+use super::flow::{Flow, Grant};
+use super::ledger::Ledger;
+use super::{exclusive, pin};
+use crate::protocol::{Flows, Text, Topology};
+
+pub struct FlowTable {
+    /// Every online CPU: what limits a flow is its own cpuset, not the daemon's.
+    pub(super) machine: Machine,
+    pub(super) shard_cpus: Vec<usize>,
+    pub(super) flows: BTreeMap<Text, Flow>,
+    pub(super) ledger: Ledger,
+    /// Or why processes cannot be told apart here.
+    pub(super) pid_space: Result<String, String>,
+    /// Holds every flow's pidfd.
+    exits: Epoll,
+}
+
+impl FlowTable {
+    /// Takes up the flows whose processes still live. They keep their cores, whatever has become of those.
+    pub fn open(data: &Path, shard_cpus: Vec<usize>) -> anyhow::Result<FlowTable> {
+        let (ledger, grants) = Ledger::open(data)?;
+        let mut table = FlowTable {
+            machine: Machine::discover_whole()?,
+            shard_cpus,
+            flows: BTreeMap::new(),
+            ledger,
+            pid_space: pid_space().map_err(|cause| cause.to_string()),
+            exits: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+        };
+        let mut ended = Vec::new();
+        for mut grant in grants {
+            if table.pid_space.as_ref() != Ok(&grant.pid_space) {
+                table.ledger.end(&grant.flow);
+                continue;
+            }
+            let found = Process::find(grant.process.into());
+            let Some(process) = found.with_context(|| format!("cannot look for flow {}", grant.flow))? else {
+                ended.push(grant);
+                continue;
+            };
+            if grant.home_cgroup.is_some() && !exclusive::is_in_force(&grant) {
+                exclusive::leave(&grant);
+                (grant.home_cgroup, grant.note) = (None, Some("its partition was lost in a restart".into()));
+            }
+            table.watch(&process)?;
+            table.flows.insert(grant.flow.clone(), Flow { process, grant });
+        }
+        ended.iter().for_each(|grant| table.bury(grant));
+        Ok(table)
+    }
+
+    /// Ends the flows whose processes have ended.
+    pub fn reap(&mut self) {
+        let mut events = [EpollEvent::empty(); 64];
+        while let Ok(count @ 1..) = self.exits.wait(&mut events, EpollTimeout::ZERO) {
+            let pids: BTreeSet<u64> = events[..count].iter().map(EpollEvent::data).collect();
+            let ended = |_: &Text, flow: &mut Flow| {
+                pids.contains(&flow.grant.process.id.into()) && !flow.process.is_alive()
+            };
+            for (_, Flow { grant, .. }) in self.flows.extract_if(.., ended).collect::<Vec<_>>() {
+                self.bury(&grant);
+            }
+        }
+    }
+
+    pub fn list(&self) -> Flows {
+        let occupancy = self.floor().occupancy();
+        Flows { flows: self.flows.values().map(|flow| flow.grant.info(&occupancy)).collect() }
+    }
+
+    /// What the daemon's cpuset allows, with the cores that partitions have taken out of it.
+    pub fn topology(&self) -> Topology {
+        let this_thread = nix::unistd::gettid().as_raw().unsigned_abs();
+        let mut cpus = pin::within_cpuset(this_thread, None).unwrap_or_else(|_| self.machine.cpus());
+        cpus.extend(self.flows.values().flat_map(|flow| &flow.grant.cpus));
+        cpus.sort_unstable();
+        Topology { tree: serde_json::json!(self.machine.restricted(&cpus).tree()) }
+    }
+
+    pub(super) fn floor(&self) -> Floor<'_> {
+        Floor { machine: &self.machine, shard_cpus: &self.shard_cpus, flows: &self.flows }
+    }
+
+    /// The watch ends when the process is dropped.
+    pub(super) fn watch(&self, process: &Process) -> io::Result<()> {
+        let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, process.task().id.into());
+        Ok(self.exits.add(process, event)?)
+    }
+
+    fn bury(&mut self, grant: &Grant) {
+        tracing::info!(flow = %grant.flow, generation = grant.generation, "flow ended with its process");
+        self.leave_partition(grant);
+        self.ledger.end(&grant.flow);
+    }
+}
+
+/// Readable when there is something to [`FlowTable::reap`].
+impl AsFd for FlowTable {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.exits.0.as_fd()
+    }
+}

@@ -1,0 +1,119 @@
+//! `flow.*` and `topology.get`.
+
+use super::ErrorKind::Invalid;
+use super::limits::{check_count, check_label, check_name};
+use super::{Error, Text, Validate};
+
+words! {
+    /// Which cores go first on a machine whose cores or caches differ.
+    #[derive(Default)]
+    Prefer {
+        /// Fast cores and large caches.
+        #[default]
+        Fast,
+        /// Slow cores and small caches.
+        Efficient,
+    };
+
+    /// What keeps a flow on its cores.
+    Enforcement {
+        /// Its threads are pinned. Processes that are not flows may still run there.
+        Affinity,
+        /// A cgroup v2 cpuset partition: no other process may run there.
+        Partition,
+    };
+}
+
+params! {
+    FlowRegister { flow: Text } optional {
+        cores: Option<usize>,
+        exclusive: bool,
+        near: Option<Text>,
+        gpu: Option<Text>,
+        prefer: Prefer,
+        tid: Option<u32>,
+        takeover: bool,
+    };
+    FlowMove { flow: Text } optional {
+        cores: Option<usize>,
+        cpus: Option<Vec<usize>>,
+        near: Option<Text>,
+        gpu: Option<Text>,
+        prefer: Option<Prefer>,
+    };
+    FlowRelease { flow: Text };
+    FlowList {};
+    TopologyGet {};
+}
+
+results! {
+    /// A process, or one thread of it, and the cores that it holds.
+    FlowInfo {
+        flow: Text,
+        /// Rises whenever the name gets a new holder.
+        generation: u64,
+        uid: u32,
+        /// As the daemon's pid namespace numbers it.
+        pid: u32,
+        /// As the flow's own process numbers it.
+        tid: Option<u32>,
+        cores: usize,
+        cpus: Vec<usize>,
+        numa_nodes: Vec<usize>,
+        exclusive: bool,
+        /// Whether another flow is on one of its cores.
+        shared: bool,
+        enforcement: Enforcement,
+        /// Why an exclusive flow has no partition.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        note: Option<String>,
+    };
+    Flows { flows: Vec<FlowInfo> };
+}
+
+/// The machine, as `smpdc topology --json` prints it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(transparent)]
+#[non_exhaustive]
+pub struct Topology {
+    pub tree: serde_json::Value,
+}
+
+fn check_wishes(cores: Option<usize>, near: Option<&Text>, gpu: Option<&Text>) -> Result<(), Error> {
+    if cores == Some(0) {
+        return Err(Invalid.because("cores must be at least 1"));
+    }
+    near.into_iter().try_for_each(|flow| check_name("near", flow))?;
+    gpu.into_iter().try_for_each(|gpu| check_label("gpu", gpu))
+}
+
+impl Validate for FlowRegister {
+    fn validate(&self) -> Result<(), Error> {
+        check_name("flow", &self.flow)?;
+        check_wishes(self.cores, self.near.as_ref(), self.gpu.as_ref())
+    }
+}
+
+impl Validate for FlowMove {
+    fn validate(&self) -> Result<(), Error> {
+        check_name("flow", &self.flow)?;
+        if self.near.as_ref() == Some(&self.flow) {
+            return Err(Invalid.because("near must name another flow"));
+        }
+        check_count("cpus", self.cpus.as_ref().map_or(0, Vec::len))?;
+        if self.cpus.as_ref().is_some_and(Vec::is_empty) {
+            return Err(Invalid.because("cpus must not be empty"));
+        }
+        check_wishes(self.cores, self.near.as_ref(), self.gpu.as_ref())
+    }
+}
+
+impl Validate for FlowRelease {
+    fn validate(&self) -> Result<(), Error> {
+        check_name("flow", &self.flow)
+    }
+}
+
+impl Validate for FlowList {}
+
+impl Validate for TopologyGet {}

@@ -1,0 +1,303 @@
+"""Runs as root in the guest of `boot.py`: installs the package, and uses it as an administrator and users would.
+
+The tests run in order on one machine. Each leaves the service running and no flow behind.
+"""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+SOCKET = "/run/smpdc/smpdc.sock"
+CONFIG = Path("/etc/smpdc/smpdc.toml")
+CGROUPS = Path("/sys/fs/cgroup")
+ALICE, BOB = 1001, 1002
+ALL_CPUS = set(range(12))
+NODE_CPUS = [set(range(6)), set(range(6, 12))]
+TOUCH_MEMORY = "import sys; memory = b'x' * (32 << 20); print(flush=True); sys.stdin.read()"
+REGISTER_A_THREAD = """
+import json, socket, sys, threading
+thread = threading.Thread(target=threading.Event().wait, daemon=True)
+thread.start()
+client = socket.socket(socket.AF_UNIX)
+client.connect(sys.argv[1])
+params = {"flow": "thread", "tid": thread.native_id}
+client.sendall(json.dumps({"jsonrpc": "2.0", "id": 1, "method": "flow.register", "params": params}).encode() + b"\\n")
+print(client.recv(4096).decode(), end="", flush=True)
+sys.stdin.read()
+"""
+
+
+def sh(command):
+    status, output = subprocess.getstatusoutput(command)
+    assert status == 0, f"{command}: {output}"
+    return output.strip()
+
+
+def eventually(holds, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not holds():
+        assert time.monotonic() < deadline, "still not so"
+        time.sleep(0.1)
+
+
+def connect(uid=0):
+    client = socket.socket(socket.AF_UNIX)
+    client.settimeout(60)
+    os.seteuid(uid)
+    try:
+        client.connect(SOCKET)
+    finally:
+        os.seteuid(0)
+    return client
+
+
+def call(method, by=0, **params):
+    """The result, or the kind of the refusal."""
+    with connect(by) as client, client.makefile("rw") as stream:
+        print(
+            json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}),
+            file=stream,
+            flush=True,
+        )
+        reply = json.loads(stream.readline())
+    return reply["result"] if "result" in reply else reply["error"]["data"]["kind"]
+
+
+def flows():
+    return {flow["flow"]: flow for flow in call("flow.list")["flows"]}
+
+
+def service(name):
+    return sh(f"systemctl show --value -p {name} smpdc.service")
+
+
+def cgroup_of(pid):
+    return Path(f"/proc/{pid}/cgroup").read_text().strip()
+
+
+def partitions():
+    return list(CGROUPS.glob("smpdc.*"))
+
+
+def as_user(uid):
+    return f"setpriv --reuid={uid} --regid={uid} --clear-groups".split()
+
+
+@contextlib.contextmanager
+def started(*command):
+    """Yields a process and its first line. It ends when its input closes."""
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        line = process.stdout.readline()
+        assert line, f"{command} did not start"
+        yield process, line
+
+
+@contextlib.contextmanager
+def job(uid, name, options="", within=(), program=("sh", "-c", "echo; cat; true")):
+    with started(*within, *as_user(uid), "smpdc", "run", "--flow", name, *options.split(), "--", *program):
+        yield flows()[name]
+
+
+def test_the_package_installs_and_starts_the_service():
+    sh("dpkg -i /test/smpdc.deb")
+    assert sh("systemctl is-enabled smpdc.socket smpdc.service").split() == ["enabled"] * 2
+    assert (service("ActiveState"), service("User")) == ("active", "smpdc")
+    assert call("daemon.status", by=ALICE)["io"] == {"engine": "io_uring", "direct": True}
+    assert sh("stat -c '%U %a' /var/lib/smpdc") == "smpdc 700"
+    assert Path("/usr/share/man/man1/smpdc-run.1.gz").exists()
+    assert "topology" in Path("/usr/share/bash-completion/completions/smpdc").read_text()
+    sh("systemd-analyze verify --man=no --recursive-errors=no smpdc.service smpdc.socket")
+    print(sh("systemd-analyze security --threshold=30 smpdc.service").splitlines()[-1])
+    summary = {"packages": 2, "numa_nodes": 2, "l3_groups": 2, "cores": 6, "cpus": 12}
+    assert call("topology.get")["summary"] == json.loads(sh("smpdc topology --json"))["summary"] == summary
+
+
+def test_a_flows_cpus_and_memory_land_on_one_node():
+    program = ("python3", "-c", TOUCH_MEMORY)
+    with job(ALICE, "a", "--cores 2", program=program) as a, job(BOB, "b", "--cores 2", program=program) as b:
+        assert sorted(a["numa_nodes"] + b["numa_nodes"]) == [0, 1]
+        for flow in (a, b):
+            (node,) = flow["numa_nodes"]
+            assert os.sched_getaffinity(flow["pid"]) == set(flow["cpus"]) < NODE_CPUS[node]
+            assert len(flow["cpus"]) == 4
+            maps = Path(f"/proc/{flow['pid']}/numa_maps").read_text()
+            (large,) = re.findall(r".* anon=\d{4} .*", maps)
+            assert f"bind:{node}" in large and re.findall(r" N(\d)=", large) == [str(node)], large
+        events = [
+            json.loads(line) for line in sh("journalctl --sync; journalctl -u smpdc -o json").splitlines()
+        ]
+        assert any(event.get("FLOW") == "a" and event["PRIORITY"] == "6" for event in events)
+    eventually(lambda: not flows())
+
+
+def test_a_running_flow_moves():
+    with job(ALICE, "a") as a, job(BOB, "b", "--cores 3") as b:
+        assert call("flow.move", by=BOB, flow="a") == "denied"
+        moved = call("flow.move", by=ALICE, flow="a")
+        assert (moved["numa_nodes"], moved["generation"]) == (a["numa_nodes"], a["generation"])
+        assert os.sched_getaffinity(a["pid"]) == set(moved["cpus"]) != set(a["cpus"])
+        moved = call("flow.move", flow="a", cpus=b["cpus"][:1])
+        assert (moved["cpus"], moved["shared"]) == (b["cpus"][:2], True)
+
+
+def test_flows_and_commits_outlive_a_stop_and_a_client_starts_the_service():
+    assert call("domain.create", by=ALICE, domain="d")["created"]
+    fence = call("owner.acquire", by=ALICE, domain="d", role="main")["fence"]
+    commit = {"domain": "d", "fence": fence, "op": "one", "writes": [{"key": "step", "add": 1}]}
+    assert call("commit.propose", by=ALICE, **commit)["status"] == "committed"
+    with job(ALICE, "stays") as stays:
+        with job(ALICE, "goes") as goes:
+            sh("systemctl stop smpdc.service")
+        assert (service("ActiveState"), service("Result")) == ("inactive", "success")
+        assert flows() == {"stays": stays}
+        assert service("ActiveState") == "active"
+        sh("systemctl restart smpdc.service")
+        assert flows() == {"stays": stays} and os.sched_getaffinity(stays["pid"]) == set(stays["cpus"])
+    assert call("commit.propose", by=ALICE, **commit)["status"] == "already_decided"
+    assert call("state.get", by=ALICE, domain="d", keys=["step"])["entries"][0]["value"] == 1
+    assert call("state.get", by=BOB, domain="d", keys=["step"]) == "denied"
+    with job(ALICE, "goes") as again:
+        assert again["generation"] == goes["generation"] + 1
+
+
+def test_grants_stay_within_the_callers_cpuset():
+    scope = ["systemd-run", "--quiet", "--scope", "-pAllowedCPUs=1-3", "-pAllowedMemoryNodes=1"]
+    with job(ALICE, "boxed", "--cores 2", within=scope) as flow:
+        assert (flow["cpus"], flow["numa_nodes"]) == ([1, 2, 3], [1])
+        assert (
+            call("flow.move", flow="boxed", cores=3) == call("flow.move", flow="boxed", cpus=[7]) == "limit"
+        )
+
+
+def test_a_cpu_that_goes_offline_blocks_nothing():
+    switches = [Path(f"/sys/devices/system/cpu/cpu{cpu}/online") for cpu in (4, 5)]
+    with job(ALICE, "stranded"):
+        assert call("flow.move", flow="stranded", cpus=[4])["cpus"] == [4, 5]
+        for switch in switches:
+            switch.write_text("0")
+        try:
+            sh("systemctl restart smpdc.service")
+            assert not {4, 5} & set(call("flow.move", flow="stranded", cores=5)["cpus"])
+        finally:
+            for switch in switches:
+                switch.write_text("1")
+    with job(ALICE, "everything", "--cores 6") as flow:
+        assert set(flow["cpus"]) == ALL_CPUS
+
+
+def test_a_thread_in_another_pid_namespace_is_pinned():
+    command = ["unshare", "--pid", "--fork", *as_user(ALICE), "python3", "-c", REGISTER_A_THREAD, SOCKET]
+    with started(*command) as (_, reply):
+        flow = json.loads(reply)["result"]
+        threads = sorted(map(int, os.listdir(f"/proc/{flow['pid']}/task")))
+        assert flow["tid"] == 2
+        assert [os.sched_getaffinity(tid) for tid in threads] == [ALL_CPUS, set(flow["cpus"])]
+
+
+def test_a_bad_config_is_refused_on_reload_and_a_good_one_applies():
+    pid = service("MainPID")
+    CONFIG.write_text("[flows]\npartition_user = []\n")
+    sh("! systemctl reload smpdc")
+    CONFIG.write_text(f"[flows]\npartition_users = [{ALICE}]\n")
+    sh("systemctl reload smpdc")
+    eventually(lambda: f"partition_users = [{ALICE}]" in sh("smpdc config"))
+    assert service("MainPID") == pid
+    with job(ALICE, "a", "--exclusive") as flow:
+        assert flow["enforcement"] == "affinity" and "cannot make partitions" in flow["note"]
+
+
+def test_exclusivity_holds():
+    CONFIG.write_text(f"[flows]\npartition_users = [{ALICE}]\n")
+    sh("mkdir -p /etc/systemd/system/smpdc.service.d")
+    sh("ln -s /usr/share/smpdc/partitions.conf /etc/systemd/system/smpdc.service.d/")
+    sh("systemctl daemon-reload && systemctl restart smpdc.service")
+    print(sh("systemd-analyze security --threshold=30 smpdc.service").splitlines()[-1])
+    (shard,) = (shard["cpu"] for shard in call("daemon.status")["shards"])
+    daemon_threads = Path(f"/proc/{service('MainPID')}/task")
+
+    with job(BOB, "plain") as plain, job(ALICE, "walled", "--cores 2 --exclusive") as walled:
+
+        def check(cpus):
+            os.sched_setaffinity(0, ALL_CPUS)
+            assert os.sched_getaffinity(0) == ALL_CPUS - set(cpus), "even root stays off them"
+            assert os.sched_getaffinity(walled["pid"]) == set(cpus)
+            assert os.sched_getaffinity(plain["pid"]) == set(plain["cpus"])
+
+        assert walled["enforcement"] == "partition", walled
+        assert cgroup_of(walled["pid"]).startswith("0::/smpdc.walled.")
+        assert {shard} in [os.sched_getaffinity(int(thread.name)) for thread in daemon_threads.iterdir()]
+        check(walled["cpus"])
+        assert call("flow.move", flow="walled", cores=6) == "limit"
+        check(walled["cpus"])
+        sh("systemctl stop smpdc.service && systemctl daemon-reload")
+        check(walled["cpus"])
+        assert flows()["walled"] == walled
+        moved = call("flow.move", by=ALICE, flow="walled", cores=1, cpus=[walled["cpus"][-1]])
+        assert moved["enforcement"] == "partition"
+        check(moved["cpus"])
+        assert call("flow.release", by=ALICE, flow="walled") == {}
+        assert cgroup_of(walled["pid"]) == cgroup_of(os.getpid()) and not partitions()
+        assert os.sched_getaffinity(walled["pid"]) == os.sched_getaffinity(0) == ALL_CPUS
+
+    with job(ALICE, "ends", "--exclusive"):
+        assert partitions()
+    eventually(lambda: not partitions())
+    with job(ALICE, "ends-unseen", "--exclusive"):
+        sh("systemctl stop smpdc.service")
+    assert partitions() and not flows() and not partitions()
+
+
+def test_others_and_containers_stay_in_their_cgroups():
+    contained = ["unshare", "--pid", "--fork"], ["unshare", "--cgroup"]
+    for uid, within, why in [(BOB, [], "partition_users"), *((ALICE, it, "container") for it in contained)]:
+        with job(uid, "a", "--exclusive", within) as flow:
+            assert flow["enforcement"] == "affinity" and why in flow["note"], flow
+            assert cgroup_of(flow["pid"]) == cgroup_of(os.getpid())
+            with job(0, "rest", "--cores 5") as rest:
+                assert not set(rest["cpus"]) & set(flow["cpus"])
+
+
+def test_the_watchdog_replaces_a_hung_daemon_and_only_that():
+    Path("/etc/systemd/system/smpdc.service.d").mkdir(exist_ok=True)
+    Path("/etc/systemd/system/smpdc.service.d/watchdog.conf").write_text("[Service]\nWatchdogSec=4\n")
+    sh("systemctl daemon-reload && systemctl reset-failed && systemctl restart smpdc.service")
+    pid = service("MainPID")
+    time.sleep(6)
+    assert service("MainPID") == pid
+    os.kill(int(pid), signal.SIGSTOP)
+    eventually(lambda: service("MainPID") not in (pid, "0"))
+    assert str(call("daemon.status")["pid"]) == service("MainPID")
+
+
+def test_doctor_finds_nothing_wrong():
+    checks = {check["check"]: check["status"] for check in json.loads(sh("smpdc doctor --json"))["checks"]}
+    assert [checks[name] for name in ("io_uring", "O_DIRECT", "cgroups", "daemon")] == ["ok"] * 4, checks
+
+
+def test_a_purge_stops_the_service_and_keeps_the_store():
+    sh("dpkg --purge smpdc")
+    assert not Path(SOCKET).exists() and not CONFIG.exists() and any(Path("/var/lib/smpdc").iterdir())
+
+
+def main(wanted):
+    install, *rest = (name for name in globals() if name.startswith("test_"))
+    for name in [install, *(name for name in rest if not wanted or any(word in name for word in wanted))]:
+        start = time.monotonic()
+        try:
+            globals()[name]()
+        except Exception:
+            print(sh("journalctl --no-pager -n 40 -u smpdc.service"), f"FAILED {name}", sep="\n")
+            raise
+        print(f"ok {name} ({time.monotonic() - start:.0f} s)")
+    print("GUEST TESTS PASSED")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
