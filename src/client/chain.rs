@@ -1,0 +1,285 @@
+use std::collections::VecDeque;
+use std::fmt;
+use std::time::Duration;
+
+use super::retry::{Backoff, is_transient};
+use super::{Begin, Branch, CommitKey, Committed, Committing, Error, Owner, Tentative, Text, Verdict};
+
+const AHEAD_DEFAULT: usize = 256;
+/// Part of every step's commit key, and so fixed for ever.
+const EPOCH_STEPS: u64 = 4096;
+
+/// What a [`Chain`] reports. Each step ends with one `Committed` or `Earlier`, in the order of the steps.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum ChainEvent<'a, T> {
+    /// A step has run, and its commit is on its way.
+    #[non_exhaustive]
+    Ran { step: u64, value: &'a Tentative<T> },
+    #[non_exhaustive]
+    Committed { step: u64, value: Committed<T> },
+    /// Another run of this chain had committed the step.
+    #[non_exhaustive]
+    Earlier { step: u64, index: u64 },
+    /// The tentative values of this step and all later ones are withdrawn.
+    #[non_exhaustive]
+    Invalidated { step: u64, cause: Error },
+}
+
+/// Numbered steps, each of which sees the writes of those before it without waiting for the disk. They commit
+/// in order, each exactly once, as if run one at a time. Made by [`Owner::chain`].
+///
+/// Dropping it does not cancel the steps that have run: they may still commit.
+#[must_use = "a chain runs only inside `next_event`"]
+pub struct Chain<T, F> {
+    owner: Owner,
+    name: Text,
+    body: F,
+    /// The first step that is not known to be committed. `in_flight` holds it and its successors.
+    first: u64,
+    in_flight: VecDeque<Committing<T>>,
+    window: Window,
+    phase: Phase,
+    /// Counts the failures of the first step.
+    backoff: Backoff,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    /// Asking whether the first step is committed already.
+    Resuming,
+    Running,
+    /// A step failed or ended the chain on tentative input. It runs again once that has settled.
+    Draining,
+    Ended,
+}
+
+impl Owner {
+    /// A chain whose step `n` is `body(n, branch)`, from 0 until that returns `None`.
+    ///
+    /// After an invalidation the steps run again from the first bad one, so `body` must keep its state in the
+    /// branch and change nothing else. `None` and errors count only from a run that saw nothing but durable
+    /// state. Under the same `name`, a chain goes on where it left off.
+    ///
+    /// ```no_run
+    /// # use smpdc::client::*;
+    /// # fn example(owner: &Owner) -> Result<(), Error> {
+    /// let mut chain = owner.chain("sum", |step, branch| {
+    ///     if step == 1000 {
+    ///         return Ok::<_, Error>(None);
+    ///     }
+    ///     let total = branch.get("total")?.and_then(|total| total.as_integer()).unwrap_or(0) + 7;
+    ///     branch.put("total", total);
+    ///     Ok(Some(total))
+    /// });
+    /// while let Some(event) = chain.next_event()? {
+    ///     if let ChainEvent::Committed { step, value, .. } = event {
+    ///         println!("step {step}: {}", *value);
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn chain<T, E, F>(&self, name: impl Into<Text>, body: F) -> Chain<T, F>
+    where
+        F: FnMut(u64, &mut Branch) -> Result<Option<T>, E>,
+    {
+        Chain {
+            owner: self.clone(),
+            name: name.into(),
+            body,
+            first: 0,
+            in_flight: VecDeque::new(),
+            window: Window::new(AHEAD_DEFAULT),
+            phase: Phase::Resuming,
+            backoff: Backoff::default(),
+        }
+    }
+}
+
+impl CommitKey {
+    /// The key of a chain's step: `op` is its number, `namespace` the chain's name, `epoch` is `step / 4096`.
+    pub fn of_step(chain: impl Into<Text>, step: u64) -> Self {
+        Self::new(step.to_string()).in_epoch(chain, step / EPOCH_STEPS)
+    }
+}
+
+impl<T, F> Chain<T, F> {
+    /// At most this many steps are uncommitted at once; 1 is serial. The default is 256.
+    pub fn ahead(self, steps: usize) -> Self {
+        Self { window: Window::new(steps), ..self }
+    }
+
+    /// Starts at `step` without asking about those before it, as is necessary once they are retired.
+    pub fn starting_at(self, step: u64) -> Self {
+        Self { first: step, in_flight: VecDeque::new(), phase: Phase::Resuming, ..self }
+    }
+
+    /// How many steps may be uncommitted just now. Invalidations narrow it, and commits widen it.
+    pub fn window(&self) -> usize {
+        self.window.size
+    }
+}
+
+impl<T, E, F> Chain<T, F>
+where
+    F: FnMut(u64, &mut Branch) -> Result<Option<T>, E>,
+    E: From<Error>,
+{
+    /// Runs the chain to its end.
+    pub fn run(mut self) -> Result<(), E> {
+        while self.next_event()?.is_some() {}
+        Ok(())
+    }
+
+    /// Runs the chain until it has something to report. `None` once it has ended and every step is committed.
+    ///
+    /// An error withdraws every tentative value. Calling again then resumes at the first uncommitted step.
+    pub fn next_event(&mut self) -> Result<Option<ChainEvent<'_, T>>, E> {
+        loop {
+            if let Some(oldest) = self.in_flight.front()
+                && (self.phase == Phase::Draining
+                    || self.in_flight.len() >= self.window.size
+                    || oldest.is_ready_within(Duration::ZERO))
+            {
+                return Ok(Some(self.settle_first()?));
+            }
+            match self.phase {
+                Phase::Ended => return Ok(None),
+                Phase::Resuming => match self.owner.domain.earlier_commit(&self.key(self.first))? {
+                    Some(index) => return Ok(Some(ChainEvent::Earlier { step: self.advance(), index })),
+                    None => self.phase = Phase::Running,
+                },
+                Phase::Running | Phase::Draining => {
+                    let step = self.first + self.in_flight.len() as u64;
+                    if let Some(committing) = self.run_step(step)? {
+                        let value = self.in_flight.push_back_mut(committing).tentative();
+                        return Ok(Some(ChainEvent::Ran { step, value }));
+                    }
+                }
+            }
+        }
+    }
+
+    /// `None` if the step sent no commit. The phase then says what comes next.
+    fn run_step(&mut self, step: u64) -> Result<Option<Committing<T>>, E> {
+        let is_tentative = self.phase == Phase::Running;
+        let mut begin = Begin::new().tentative(is_tentative);
+        if let Some(previous) = self.in_flight.back() {
+            begin = begin.parent(previous.tentative().branch());
+        }
+        let mut branch = Branch::deferred(&self.owner.domain, begin);
+        let result = (self.body)(step, &mut branch);
+        let failure = match (branch.take_failure(), result) {
+            (Some(failure), _) => failure,
+            (None, Ok(Some(value))) => match branch.send_commit(&self.owner, self.key(step), value) {
+                Ok(committing) => {
+                    self.phase = Phase::Running;
+                    return Ok(Some(committing));
+                }
+                Err(failure) => failure,
+            },
+            (None, _) if is_tentative => {
+                self.phase = Phase::Draining;
+                return Ok(None);
+            }
+            // It may have seen the work of a twin that has committed this very step.
+            (None, result) => {
+                self.phase = Phase::Resuming;
+                if self.owner.domain.earlier_commit(&self.key(step))?.is_none() {
+                    result?;
+                    self.phase = Phase::Ended;
+                }
+                return Ok(None);
+            }
+        };
+        if self.in_flight.is_empty() {
+            self.retry_first(&failure)?;
+        } else {
+            // An ancestor has failed, or the daemon's window is full. The steps in flight will tell.
+            self.window.fit(self.in_flight.len(), &failure);
+            self.phase = Phase::Draining;
+        }
+        Ok(None)
+    }
+
+    fn settle_first<'a>(&mut self) -> Result<ChainEvent<'a, T>, Error> {
+        let oldest = self.in_flight.pop_front().expect("the caller saw a step in flight");
+        let cause = match oldest.wait() {
+            Ok(Verdict::Committed(value)) => {
+                self.window.widen();
+                return Ok(ChainEvent::Committed { step: self.advance(), value });
+            }
+            Ok(Verdict::Earlier { index }) => {
+                self.in_flight.clear();
+                self.phase = Phase::Resuming;
+                Error::not_committed(super::Decision::ConflictSameKey { index })
+            }
+            Err(failure) => {
+                self.in_flight.clear();
+                self.retry_first(&failure)?;
+                failure
+            }
+        };
+        self.window.narrow();
+        Ok(ChainEvent::Invalidated { step: self.first, cause })
+    }
+
+    /// Arranges for the first step to run again, or gives its failure up to the caller.
+    fn retry_first(&mut self, failure: &Error) -> Result<(), Error> {
+        self.phase = Phase::Resuming;
+        if !is_transient(failure) || self.backoff.failures() + 1 >= self.owner.domain.client.options().attempts {
+            self.backoff = Backoff::default();
+            return Err(failure.clone());
+        }
+        self.backoff.pause();
+        Ok(())
+    }
+
+    /// Moves past the first step, and returns its number.
+    fn advance(&mut self) -> u64 {
+        self.backoff = Backoff::default();
+        self.first += 1;
+        self.first - 1
+    }
+
+    fn key(&self, step: u64) -> CommitKey {
+        CommitKey::of_step(&self.name, step)
+    }
+}
+
+impl<T, F> fmt::Debug for Chain<T, F> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = formatter.debug_struct("Chain");
+        fields.field("name", &self.name).field("first", &self.first).field("window", &self.window);
+        fields.finish_non_exhaustive()
+    }
+}
+
+/// How far to run ahead. It settles near the number of steps between invalidations, which bounds the work
+/// that one of them wastes by the work that was committed since the last.
+#[derive(Debug)]
+struct Window {
+    size: usize,
+    size_max: usize,
+}
+
+impl Window {
+    fn new(steps: usize) -> Self {
+        Self { size: steps.max(1), size_max: steps.max(1) }
+    }
+
+    fn widen(&mut self) {
+        self.size = self.size.saturating_add(1).min(self.size_max);
+    }
+
+    fn narrow(&mut self) {
+        self.size = (self.size / 2).max(1);
+    }
+
+    /// Steps back from a limit that was met with `in_flight` steps uncommitted.
+    fn fit(&mut self, in_flight: usize, failure: &Error) {
+        if failure.kind() == Some(super::ErrorKind::Limit) {
+            self.size = (in_flight / 2).max(1);
+        }
+    }
+}

@@ -1,0 +1,105 @@
+use std::time::Duration;
+
+use super::{BranchEvents, BranchInfo, Capability, Changes, Client, CommitKey, Commits, Entries, Entry};
+use super::{Error, KeyStatus, OwnerInfo, Pending, Scanned, Text, milliseconds, texts};
+use crate::protocol::limits::LIST_ITEMS_MAX;
+use crate::protocol::{BranchStatus, BranchWatch, CommitList, CommitQuery, DomainGrant, OwnerList};
+use crate::protocol::{StateGet, StateScan, StateWatch};
+
+/// A versioned key space with one order of decisions. Its reads show only what is committed and durable.
+#[derive(Clone, Debug)]
+pub struct Domain {
+    pub(super) client: Client,
+    pub(super) name: Text,
+}
+
+impl Domain {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    pub fn get(&self, key: impl AsRef<str>) -> Result<Entry, Error> {
+        only(self.get_many([key])?.entries)
+    }
+
+    /// The keys as of one index, in the order asked.
+    pub fn get_many(&self, keys: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Entries, Error> {
+        self.send_get(keys)?.wait()
+    }
+
+    /// As [`get_many`](Self::get_many), without waiting.
+    pub fn send_get(&self, keys: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Pending<Entries>, Error> {
+        self.client.send(StateGet { domain: self.name.clone(), keys: texts(keys) })
+    }
+
+    /// Every key under `prefix`, in order. A long result is read in pages, of which the later ones may be
+    /// newer than `index`: guard a commit with [`Proposal::range`](super::Proposal::range), or scan in a branch.
+    pub fn scan(&self, prefix: &str) -> Result<Scanned, Error> {
+        let mut all = self.scan_page(prefix, None, LIST_ITEMS_MAX)?;
+        while all.more {
+            let page = self.scan_page(prefix, all.entries.last().map(|last| &*last.key), LIST_ITEMS_MAX)?;
+            all.entries.extend(page.entries);
+            all.more = page.more;
+        }
+        Ok(all)
+    }
+
+    /// At most `limit` keys under `prefix` that sort above `after`, as of one index.
+    pub fn scan_page(&self, prefix: &str, after: Option<&str>, limit: usize) -> Result<Scanned, Error> {
+        let (domain, after) = (self.name.clone(), after.map(Text::from));
+        self.client.call(StateScan { domain, prefix: prefix.into(), after, limit: Some(limit) })
+    }
+
+    /// What was committed under `prefix` after an index, waiting at most `wait` for the first change.
+    pub fn watch(&self, prefix: &str, after_index: u64, wait: Duration) -> Result<Changes, Error> {
+        let (domain, wait_ms) = (self.name.clone(), milliseconds(wait));
+        self.client.call(StateWatch { domain, prefix: prefix.into(), after_index, wait_ms })
+    }
+
+    /// What has become of a commit key.
+    pub fn query(&self, key: impl Into<CommitKey>) -> Result<KeyStatus, Error> {
+        self.send_query(key)?.wait()
+    }
+
+    /// As [`query`](Self::query), without waiting.
+    pub fn send_query(&self, key: impl Into<CommitKey>) -> Result<Pending<KeyStatus>, Error> {
+        let CommitKey { op, namespace, schema, epoch } = key.into();
+        self.client.send(CommitQuery { domain: self.name.clone(), op, namespace, schema, epoch })
+    }
+
+    /// At most `limit` of the decisions after an index that are still in the log.
+    pub fn commits(&self, after_index: u64, limit: usize) -> Result<Commits, Error> {
+        self.client.call(CommitList { domain: self.name.clone(), after_index, limit: Some(limit) })
+    }
+
+    pub fn owners(&self) -> Result<Vec<OwnerInfo>, Error> {
+        Ok(self.client.call(OwnerList { domain: self.name.clone() })?.owners)
+    }
+
+    /// Replaces what a user may do here. With `targets`, [`Capability::Deliver`] covers only those.
+    pub fn grant(&self, uid: u32, capabilities: &[Capability], targets: Option<&[&str]>) -> Result<(), Error> {
+        let (domain, capabilities) = (self.name.clone(), capabilities.to_vec());
+        self.client.call(DomainGrant { domain, uid, capabilities, targets: targets.map(texts) }).map(drop)
+    }
+
+    /// Where a branch stands, after waiting at most `wait` for its end.
+    pub fn branch_status(&self, branch: &str, wait: Duration) -> Result<BranchInfo, Error> {
+        let (domain, wait_ms) = (self.name.clone(), milliseconds(wait));
+        self.client.call(BranchStatus { domain, branch: branch.into(), wait_ms })
+    }
+
+    /// Tentative news of the branches that write under `prefix`. Pass each result's cursor to the next call.
+    pub fn watch_branches(&self, prefix: &str, cursor: Option<&str>, wait: Duration) -> Result<BranchEvents, Error> {
+        let (domain, cursor) = (self.name.clone(), cursor.map(Text::from));
+        self.client.call(BranchWatch { domain, prefix: prefix.into(), cursor, wait_ms: milliseconds(wait) })
+    }
+}
+
+/// The answer to a read of one key.
+pub(super) fn only<T>(mut entries: Vec<T>) -> Result<T, Error> {
+    entries.pop().ok_or_else(|| Error::Protocol { cause: "a read came back without its key".into() })
+}

@@ -1,0 +1,80 @@
+use std::io;
+use std::path::PathBuf;
+
+use super::{CommitKey, Decision, ErrorKind, Receipt};
+use crate::protocol;
+
+/// Why a call gave no result. The variants differ in what the caller can do next.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// No daemon answers on the socket. Nothing was sent.
+    #[error("cannot reach smpdc at {socket:?}: {cause}; {}", advice(*kind))]
+    #[non_exhaustive]
+    Unreachable { socket: PathBuf, kind: io::ErrorKind, cause: String },
+
+    /// The connection was lost before the reply came. The request may have been carried out.
+    #[error("the connection to smpdc was lost before it answered: {cause}")]
+    #[non_exhaustive]
+    Disconnected { cause: String },
+
+    /// A commit may have been decided. Send it again under the same key, never under a new one.
+    #[error("commit {:?} is in doubt ({cause}); send it again under the same key", key.op)]
+    #[non_exhaustive]
+    InDoubt { key: Box<CommitKey>, cause: String },
+
+    /// The request could not be judged.
+    #[error("{kind}: {message}")]
+    #[non_exhaustive]
+    Refused { kind: ErrorKind, message: String },
+
+    /// A commit was judged, and this attempt applied nothing.
+    #[error("not committed: {}", serde_json::json!(.0))]
+    NotCommitted(Box<Decision>),
+
+    /// The peer does not speak protocol 1.
+    #[error("unintelligible reply: {cause}")]
+    #[non_exhaustive]
+    Protocol { cause: String },
+}
+
+impl Error {
+    /// The kind of a [`Refused`](Self::Refused) request.
+    pub fn kind(&self) -> Option<ErrorKind> {
+        if let Self::Refused { kind, .. } = self { Some(*kind) } else { None }
+    }
+
+    /// The decision on a commit that was [`NotCommitted`](Self::NotCommitted).
+    pub fn decision(&self) -> Option<&Decision> {
+        if let Self::NotCommitted(decision) = self { Some(decision) } else { None }
+    }
+
+    pub(super) fn refused(protocol::Error { kind, message }: protocol::Error) -> Self {
+        Self::Refused { kind, message }
+    }
+
+    pub(super) fn not_committed(decision: Decision) -> Self {
+        Self::NotCommitted(Box::new(decision))
+    }
+
+    pub(super) fn in_doubt(key: &CommitKey, cause: impl ToString) -> Self {
+        Self::InDoubt { key: Box::new(key.clone()), cause: cause.to_string() }
+    }
+}
+
+fn advice(kind: io::ErrorKind) -> &'static str {
+    match kind {
+        io::ErrorKind::PermissionDenied => "join the socket's group, or start your own with `smpdc serve`",
+        _ => "start one with `smpdc serve`, or name its socket in SMPDC_SOCKET",
+    }
+}
+
+impl Decision {
+    /// The receipt of a success. Any other decision becomes an error, for use with `?`.
+    pub fn into_receipt(self) -> Result<Receipt, Error> {
+        match self {
+            Self::Committed(receipt) | Self::AlreadyDecided(receipt) => Ok(receipt),
+            refusal => Err(Error::not_committed(refusal)),
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! One life of a socket: bytes out, whole replies in. Only `Link::call` and `wait` block.
+
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{MsgFlags, recv, send};
+
+use crate::protocol::limits::REPLY_BYTES_MAX;
+use crate::protocol::wire::{self, Encoding, Framer, Id, MESSAGEPACK_GREETING};
+use crate::protocol::{self, Empty, Method};
+
+const READ_BYTES: usize = 64 << 10;
+
+pub(super) struct Link {
+    socket: Arc<UnixStream>,
+    /// Encoded requests, of which the socket has taken the first `sent` bytes.
+    outgoing: Vec<u8>,
+    sent: usize,
+    /// Its first `received` bytes are the start of a reply.
+    incoming: Vec<u8>,
+    received: usize,
+    framer: Framer,
+}
+
+impl Link {
+    pub fn open(path: &Path, encoding: Encoding) -> io::Result<Self> {
+        Ok(Self {
+            socket: Arc::new(UnixStream::connect(path)?),
+            outgoing: if encoding == Encoding::MessagePack { MESSAGEPACK_GREETING.into() } else { Vec::new() },
+            sent: 0,
+            incoming: Vec::new(),
+            received: 0,
+            framer: Framer::new(encoding, REPLY_BYTES_MAX),
+        })
+    }
+
+    pub fn socket(&self) -> Arc<UnixStream> {
+        Arc::clone(&self.socket)
+    }
+
+    /// Where to append requests.
+    pub fn outgoing(&mut self) -> &mut Vec<u8> {
+        &mut self.outgoing
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        !self.outgoing.is_empty()
+    }
+
+    /// Sends as much as the socket takes.
+    pub fn transmit(&mut self) {
+        while self.sent < self.outgoing.len() {
+            let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
+            match send(self.socket.as_raw_fd(), &self.outgoing[self.sent..], flags) {
+                Ok(bytes) => self.sent += bytes,
+                Err(Errno::EAGAIN | Errno::EINTR) => return,
+                // Replies may still be waiting. `receive` takes them, and then reports the end.
+                Err(_) => return drop(self.socket.shutdown(Shutdown::Write)),
+            }
+        }
+        self.outgoing.clear();
+        self.sent = 0;
+    }
+
+    /// Reads once, and passes on each whole reply with its id. False if there was nothing to read. All that
+    /// the client receives comes through here.
+    pub fn receive(&mut self, mut deliver: impl FnMut(u64, &[u8])) -> io::Result<bool> {
+        if self.incoming.len() < self.received + READ_BYTES {
+            self.incoming.resize(self.received + READ_BYTES, 0);
+        }
+        match recv(self.socket.as_raw_fd(), &mut self.incoming[self.received..], MsgFlags::MSG_DONTWAIT) {
+            Ok(0) => return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the daemon hung up")),
+            Ok(bytes) => self.received += bytes,
+            Err(Errno::EAGAIN | Errno::EINTR) => return Ok(false),
+            Err(errno) => return Err(errno.into()),
+        }
+        let encoding = self.framer.encoding();
+        let oversized = |_| malformed(format!("a reply is over {REPLY_BYTES_MAX} bytes"));
+        let mut used = 0;
+        while let Some(frame) = self.framer.next(&self.incoming[used..self.received]).map_err(oversized)? {
+            match wire::reply_id(encoding, frame.message).map_err(malformed)? {
+                Id::Number(id) => deliver(id, frame.message),
+                _ => return Err(unaddressed(encoding, frame.message)),
+            }
+            used += frame.length;
+        }
+        if used > 0 {
+            self.incoming.copy_within(used..self.received, 0);
+            self.received -= used;
+        }
+        Ok(true)
+    }
+
+    /// A blocking call on a link that has nothing else in flight.
+    pub fn call<M: Method>(&mut self, request: &M) -> io::Result<Result<M::Output, protocol::Error>> {
+        let encoding = self.framer.encoding();
+        wire::encode_request(encoding, 0, M::NAME, request, &mut self.outgoing);
+        let mut reply = None;
+        loop {
+            self.transmit();
+            wait(&self.socket, events(true, self.has_unsent()), Duration::ZERO, None);
+            self.receive(|_, message| reply = Some(wire::decode_reply(encoding, message)))?;
+            if let Some(reply) = reply {
+                return reply.map(|(_, answer)| answer).map_err(malformed);
+            }
+        }
+    }
+}
+
+impl Drop for Link {
+    /// Wakes any thread that sleeps on this socket.
+    fn drop(&mut self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}
+
+pub(super) fn events(readable: bool, writable: bool) -> PollFlags {
+    let mut events = PollFlags::empty();
+    events.set(PollFlags::POLLIN, readable);
+    events.set(PollFlags::POLLOUT, writable);
+    events
+}
+
+/// Waits for `events`, or returns early. Polling for `spin` saves being woken, which takes longer than most
+/// replies do; yielding lets a daemon on the same core answer.
+pub(super) fn wait(socket: &UnixStream, events: PollFlags, spin: Duration, timeout: Option<Duration>) {
+    let is_ready = |timeout| poll(&mut [PollFd::new(socket.as_fd(), events)], timeout) != Ok(0);
+    let start = Instant::now();
+    while start.elapsed() < spin {
+        if is_ready(PollTimeout::ZERO) {
+            return;
+        }
+        thread::yield_now();
+    }
+    let rounded_up = |timeout| PollTimeout::try_from(super::milliseconds(timeout)).unwrap_or(PollTimeout::MAX);
+    is_ready(timeout.map_or(PollTimeout::NONE, rounded_up));
+}
+
+fn malformed(cause: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, cause)
+}
+
+/// A reply to no request is the daemon's reason for ending the connection.
+fn unaddressed(encoding: Encoding, message: &[u8]) -> io::Error {
+    match wire::decode_reply::<Empty>(encoding, message) {
+        Ok((_, Err(refusal))) => io::Error::other(refusal),
+        _ => malformed("a reply matches no request".into()),
+    }
+}

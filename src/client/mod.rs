@@ -1,0 +1,67 @@
+//! The Rust client.
+//!
+//! A [`Client`] is one connection. A [`Domain`] reads, an [`Owner`] commits, and a [`Branch`] computes on
+//! results that are not committed yet. [`Owner::transact`] and [`Owner::chain`] run branches for you.
+//!
+//! ```no_run
+//! use smpdc::client::{Client, Error, Settings};
+//!
+//! let client = Client::connect()?;
+//! let owner = client.create_domain("shop", Settings::new())?.acquire("clerk")?;
+//! owner.transact("order-17", |branch| {
+//!     let stock = branch.get("stock")?.and_then(|stock| stock.as_integer()).unwrap_or(0);
+//!     branch.put("stock", stock - 1);
+//!     Ok::<_, Error>(())
+//! })?;
+//! # Ok::<_, Error>(())
+//! ```
+
+mod branch;
+mod builders;
+mod chain;
+mod connection;
+mod daemon;
+mod domain;
+mod effects;
+mod error;
+mod fence;
+mod link;
+mod options;
+mod owner;
+mod payload;
+mod pending;
+mod retry;
+mod tentative;
+mod transact;
+mod verdict;
+
+pub use branch::{Begin, Branch};
+pub use builders::{Proposal, Role, Settings};
+pub use chain::{Chain, ChainEvent};
+pub use daemon::Client;
+pub use domain::Domain;
+pub use error::Error;
+pub use options::Options;
+pub use owner::Owner;
+pub use pending::Pending;
+pub use tentative::{Committed, Tentative};
+pub use verdict::{Committing, Verdict};
+
+#[doc(inline)]
+pub use crate::protocol::{
+    Action, BranchEvent, BranchEventKind, BranchEvents, BranchInfo, BranchState, Capability, Changes,
+    Claimed, CommitInfo, CommitKey, CommitStatus, Commits, ComputeProgress, ConflictClass, Counters,
+    Decision, DecisionProgress, DomainInfo, Durability, Effect, EffectInfo, EffectStatus, EffectsProgress,
+    Entries, Entry, ErrorKind, Invariant, InvariantKind, IoEngine, IoStatus, Isolation, KeyStatus,
+    ObserverProgress, Outcome, OwnerInfo, Policy, PrepareProgress, Progress, Receipt, RejectReason,
+    Resource, Retry, Scanned, ShardStatus, Status, Text, Usage, Value, VerifyProgress, wire::Encoding,
+};
+
+/// Rounds up, so that a short time never turns into none.
+fn milliseconds(duration: std::time::Duration) -> u64 {
+    u64::try_from(duration.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX)
+}
+
+fn texts(items: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<Text> {
+    items.into_iter().map(|item| item.as_ref().into()).collect()
+}

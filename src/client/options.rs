@@ -1,0 +1,59 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::Encoding;
+
+/// How a [`Client`](super::Client) connects, waits and retries.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(super) socket: Option<PathBuf>,
+    pub(super) encoding: Encoding,
+    pub(super) patience: Duration,
+    pub(super) spin: Duration,
+    pub(super) attempts: u32,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            socket: None,
+            encoding: Encoding::default(),
+            patience: Duration::from_secs(30),
+            spin: Duration::from_micros(100),
+            attempts: 100,
+        }
+    }
+}
+
+impl Options {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The default is `SMPDC_SOCKET`, else this user's daemon if it has a socket, else the system's.
+    pub fn socket(self, socket: impl Into<PathBuf>) -> Self {
+        Self { socket: Some(socket.into()), ..self }
+    }
+
+    /// The default is MessagePack.
+    pub fn encoding(self, encoding: Encoding) -> Self {
+        Self { encoding, ..self }
+    }
+
+    /// How long to wait for a lost daemon, or a recovering domain, to come back. The default is 30 s.
+    pub fn patience(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    /// How long to poll for a reply before sleeping. The default is 100 µs.
+    pub fn spin(self, spin: Duration) -> Self {
+        Self { spin, ..self }
+    }
+
+    /// How often a transaction, or one step of a chain, runs before its conflict is reported. The default
+    /// is 100.
+    pub fn attempts(self, attempts: u32) -> Self {
+        Self { attempts, ..self }
+    }
+}

@@ -1,0 +1,139 @@
+use std::fmt;
+use std::sync::Arc;
+
+use super::connection::{Encode, OnLoss};
+use super::fence::{Fence, Tenure};
+use super::{CommitKey, Decision, Domain, Error, KeyStatus, Pending, Proposal, Role, Text};
+use crate::protocol::{CommitAbort, CommitPropose, EpochRetire, Method, OwnerAcquire, OwnerRelease};
+use crate::protocol::{OwnerRenew, wire};
+
+/// The right to commit in a domain: a fence.
+///
+/// Dropping it releases nothing. A role is held until [`release`](Self::release), until its time to live runs
+/// out, or until the client's last handle is dropped.
+#[derive(Clone)]
+pub struct Owner {
+    pub(super) domain: Domain,
+    fence: Arc<Fence>,
+    generation: Option<u64>,
+}
+
+impl Domain {
+    /// Acquires a role, which makes its earlier fence stale. After a lost connection the client renews the
+    /// role, but never acquires it again.
+    pub fn acquire(&self, role: impl Into<Role>) -> Result<Owner, Error> {
+        let acquired = self.client.call(OwnerAcquire { domain: self.name.clone(), ..role.into().0 })?;
+        Ok(Owner { generation: acquired.generation, ..self.owner(acquired.fence, Tenure::Holder) })
+    }
+
+    /// A fence with no role, for stateless workers: it shuts nobody out. The client replaces it after a lost
+    /// connection.
+    pub fn acquire_without_role(&self) -> Result<Owner, Error> {
+        // It is kept from the start: a reconnection at any moment leaves a newer token than this call's.
+        let owner = self.owner(Text::default(), Tenure::Connection);
+        let acquired = self.client.call(OwnerAcquire { domain: self.name.clone(), ..OwnerAcquire::default() })?;
+        owner.fence.update(|token, _| {
+            if token.is_empty() {
+                *token = acquired.fence;
+            }
+        });
+        Ok(owner)
+    }
+
+    /// Commits under a fence that was acquired elsewhere: see [`Owner::fence`].
+    pub fn with_fence(&self, fence: impl Into<Text>) -> Owner {
+        self.owner(fence.into(), Tenure::Guest)
+    }
+
+    fn owner(&self, token: Text, tenure: Tenure) -> Owner {
+        let fence = Arc::new(Fence::new(self.name.clone(), token, tenure));
+        self.client.connection.keep(&fence);
+        Owner { domain: self.clone(), fence, generation: None }
+    }
+}
+
+impl Owner {
+    pub fn domain(&self) -> &Domain {
+        &self.domain
+    }
+
+    /// The secret that lets another process commit as this owner.
+    pub fn fence(&self) -> Text {
+        self.fence.token()
+    }
+
+    /// The role's generation, if this client acquired one. Outside systems can compare it.
+    pub fn generation(&self) -> Option<u64> {
+        self.generation
+    }
+
+    /// Proposes a commit and waits for the decision, which may be a refusal.
+    pub fn commit(&self, proposal: Proposal) -> Result<Decision, Error> {
+        self.send_commit(proposal)?.wait()
+    }
+
+    /// As [`commit`](Self::commit), without waiting. Proposals are judged in the order sent, and share flushes.
+    pub fn send_commit(&self, proposal: Proposal) -> Result<Pending<Decision>, Error> {
+        let request = CommitPropose { domain: self.domain.name.clone(), ..proposal.0 };
+        let key = request.key();
+        Ok(self.send(request, |request| &mut request.fence, OnLoss::Resend)?.committing(key))
+    }
+
+    /// Closes a key for good unless it is decided, and says what became of it.
+    pub fn abort(&self, key: impl Into<CommitKey>) -> Result<KeyStatus, Error> {
+        let CommitKey { op, namespace, schema, epoch } = key.into();
+        let (domain, fence) = (self.domain.name.clone(), Text::default());
+        let request = CommitAbort { domain, fence, op, namespace, schema, epoch };
+        self.send(request, |request| &mut request.fence, OnLoss::Resend)?.wait()
+    }
+
+    /// Frees the decisions of a namespace's epochs up to and including `through`. Their keys never run again.
+    pub fn retire(&self, namespace: impl Into<Text>, through: u64) -> Result<(), Error> {
+        let (domain, fence) = (self.domain.name.clone(), Text::default());
+        let request = EpochRetire { domain, fence, namespace: namespace.into(), through };
+        self.send(request, |request| &mut request.fence, OnLoss::Resend)?.wait().map(drop)
+    }
+
+    /// Holds the role on this connection, for its time to live once more.
+    pub fn renew(&self) -> Result<(), Error> {
+        let request = OwnerRenew { domain: self.domain.name.clone(), fence: Text::default() };
+        self.send(request, |request| &mut request.fence, OnLoss::Resend)?.wait()?;
+        self.fence.update(|_, tenure| {
+            if *tenure == Tenure::Guest {
+                *tenure = Tenure::Holder;
+            }
+        });
+        Ok(())
+    }
+
+    /// Gives the role up, which makes the fence stale.
+    pub fn release(self) -> Result<(), Error> {
+        let request = OwnerRelease { domain: self.domain.name.clone(), fence: Text::default() };
+        let released = self.send(request, |request| &mut request.fence, OnLoss::Fail)?.wait();
+        self.fence.update(|_, tenure| *tenure = Tenure::Guest);
+        released.map(drop)
+    }
+
+    /// Sends `request` with its fence filled in, anew on each link.
+    pub(super) fn send<M: Method + Send + 'static>(
+        &self,
+        mut request: M,
+        fence_of: fn(&mut M) -> &mut Text,
+        on_loss: OnLoss,
+    ) -> Result<Pending<M::Output>, Error> {
+        let fence = Arc::clone(&self.fence);
+        let encode: Encode = Box::new(move |encoding, id, output| {
+            *fence_of(&mut request) = fence.token();
+            wire::encode_request(encoding, id, M::NAME, &request, output);
+        });
+        Pending::send(&self.domain.client.connection, encode, on_loss)
+    }
+}
+
+impl fmt::Debug for Owner {
+    /// Leaves the fence out: it is a secret.
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = formatter.debug_struct("Owner");
+        fields.field("domain", &self.domain).field("generation", &self.generation).finish_non_exhaustive()
+    }
+}

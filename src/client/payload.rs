@@ -1,0 +1,66 @@
+//! A branch's writes and effects. They stay in the client until a read or the freeze needs them sent.
+
+use std::collections::BTreeMap;
+use std::mem;
+
+use super::{Decision, Effect, Error, RejectReason, Text, Value};
+use crate::protocol::{Change, Write};
+
+#[derive(Debug, Default)]
+pub(super) struct Payload {
+    /// Everything, sent or not: it identifies the commit once the branch is gone.
+    writes: BTreeMap<Text, Change>,
+    unsent: BTreeMap<Text, Change>,
+    effects: Vec<Effect>,
+    effects_sent: usize,
+    pub settles: Vec<Text>,
+}
+
+impl Payload {
+    pub fn write(&mut self, key: Text, change: Change) -> Result<(), Error> {
+        let whole = compose(self.writes.get(&key), &change);
+        let Some((whole, unsent)) = whole.zip(compose(self.unsent.get(&key), &change)) else {
+            let detail = format!("the add to {key:?} overflows, or follows a put that is no integer");
+            return Err(Error::not_committed(Decision::Rejected { reason: RejectReason::Arithmetic, detail }));
+        };
+        self.writes.insert(key.clone(), whole);
+        self.unsent.insert(key, unsent);
+        Ok(())
+    }
+
+    pub fn push_effect(&mut self, effect: Effect) {
+        self.effects.push(effect);
+    }
+
+    pub fn has_unsent(&self, key: &str) -> bool {
+        self.unsent.contains_key(key)
+    }
+
+    pub fn has_unsent_under(&self, prefix: &str) -> bool {
+        let mut from_prefix = self.unsent.range(Text::from(prefix)..);
+        from_prefix.next().is_some_and(|(key, _)| key.starts_with(prefix))
+    }
+
+    pub fn take_unsent(&mut self) -> (Vec<Write>, Vec<Effect>) {
+        let effects = self.effects[mem::replace(&mut self.effects_sent, self.effects.len())..].to_vec();
+        (into_writes(mem::take(&mut self.unsent)), effects)
+    }
+
+    pub fn into_whole(self) -> (Vec<Write>, Vec<Effect>) {
+        (into_writes(self.writes), self.effects)
+    }
+}
+
+fn into_writes(changes: BTreeMap<Text, Change>) -> Vec<Write> {
+    changes.into_iter().map(|(key, change)| Write { key, change }).collect()
+}
+
+/// The one change that does `earlier` and then `later`, if there is one.
+fn compose(earlier: Option<&Change>, later: &Change) -> Option<Change> {
+    let (Some(earlier), Change::Add(amount)) = (earlier, later) else { return Some(later.clone()) };
+    Some(match earlier {
+        Change::Add(sum) => Change::Add(sum.checked_add(*amount)?),
+        Change::Put(value) => Change::Put(Value::Integer(value.as_integer()?.checked_add(*amount)?)),
+        Change::Delete => Change::Put(Value::Integer(*amount)),
+    })
+}

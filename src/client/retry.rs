@@ -1,0 +1,65 @@
+//! When to try again, and how soon.
+
+use std::thread;
+use std::time::Duration;
+
+use super::{Decision, Error, ErrorKind, RejectReason};
+
+const PAUSE_FIRST: Duration = Duration::from_micros(100);
+const PAUSE_MAX: Duration = Duration::from_millis(100);
+
+/// Exponential backoff with full jitter.
+#[derive(Debug, Default)]
+pub(super) struct Backoff {
+    failures: u32,
+}
+
+impl Backoff {
+    pub fn failures(&self) -> u32 {
+        self.failures
+    }
+
+    /// Counts a failure and sleeps. One failure is no sign of a crowd, so the first costs no pause.
+    pub fn pause(&mut self) {
+        if let Some(doublings) = self.failures.checked_sub(1) {
+            let ceiling = PAUSE_FIRST.saturating_mul(2_u32.saturating_pow(doublings)).min(PAUSE_MAX);
+            thread::sleep(ceiling.mul_f64(fastrand::f64()));
+        }
+        self.failures = self.failures.saturating_add(1);
+    }
+}
+
+/// Whether a branch failed through no fault of its own, so that running it again may succeed.
+pub(super) fn is_transient(error: &Error) -> bool {
+    use RejectReason::{Ancestor, Cancelled, Timeout};
+    match error {
+        Error::NotCommitted(decision) => matches!(
+            **decision,
+            Decision::StaleSnapshot { .. }
+                | Decision::IsolationConflict { .. }
+                | Decision::Rejected { reason: Ancestor | Cancelled | Timeout, .. }
+        ),
+        // The branch or its parent has ended. A missing domain shows when the key is next queried.
+        Error::Refused { kind, .. } => {
+            matches!(kind, ErrorKind::BadState | ErrorKind::NotFound | ErrorKind::Unavailable)
+        }
+        Error::Disconnected { .. } => true,
+        _ => false,
+    }
+}
+
+/// Repeats `call` while its domain is recovering, for at most `patience`.
+pub(super) fn when_available<T>(
+    patience: Duration,
+    mut call: impl FnMut() -> Result<T, Error>,
+) -> Result<T, Error> {
+    let (start, mut backoff) = (std::time::Instant::now(), Backoff::default());
+    loop {
+        match call() {
+            Err(error) if error.kind() == Some(ErrorKind::Unavailable) && start.elapsed() < patience => {
+                backoff.pause();
+            }
+            result => return result,
+        }
+    }
+}
