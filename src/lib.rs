@@ -1,5 +1,7 @@
 //! smpdc: fenced, serializable, exactly-once commits for the workflows of one machine.
 
+pub mod client;
+
 // Hidden modules are public for this package's binary, tests and benchmarks alone, and promise nothing.
 #[cfg(feature = "daemon")]
 #[doc(hidden)]

@@ -77,7 +77,10 @@ impl Branch {
     }
 
     /// The values in the order asked, in one round trip.
-    pub fn get_many(&mut self, keys: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<Option<Value>>, Error> {
+    pub fn get_many(
+        &mut self,
+        keys: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Vec<Option<Value>>, Error> {
         let keys = texts(keys);
         let entries = self.attempt(|branch| {
             if keys.iter().any(|key| branch.payload.has_unsent(key)) {
@@ -99,7 +102,12 @@ impl Branch {
 
     /// The first `limit` keys under `prefix` that sort above `after`. Only the interval that they cover
     /// counts as read. Fewer than `limit` means that there are no more.
-    pub fn scan_page(&mut self, prefix: &str, after: Option<&str>, limit: usize) -> Result<Vec<(Text, Value)>, Error> {
+    pub fn scan_page(
+        &mut self,
+        prefix: &str,
+        after: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<(Text, Value)>, Error> {
         self.attempt(|branch| {
             if branch.payload.has_unsent_under(prefix) {
                 branch.send_writes()?;
@@ -149,7 +157,12 @@ impl Branch {
         let mut tentative = self.into_tentative(value)?;
         let Handle { domain, id, .. } = &tentative.handle;
         let (writes, effects) = tentative.payload.take_unsent();
-        domain.client.call_once(BranchPrepare { domain: domain.name.clone(), branch: id.clone(), writes, effects })?;
+        domain.client.call_once(BranchPrepare {
+            domain: domain.name.clone(),
+            branch: id.clone(),
+            writes,
+            effects,
+        })?;
         Ok(tentative)
     }
 
@@ -159,7 +172,12 @@ impl Branch {
     }
 
     /// As [`commit`](Self::commit), without waiting. This freezes the branch, so children can begin at once.
-    pub fn send_commit<T>(self, owner: &Owner, key: impl Into<CommitKey>, value: T) -> Result<Committing<T>, Error> {
+    pub fn send_commit<T>(
+        self,
+        owner: &Owner,
+        key: impl Into<CommitKey>,
+        value: T,
+    ) -> Result<Committing<T>, Error> {
         self.into_tentative(value)?.send_commit(owner, key)
     }
 

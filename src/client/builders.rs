@@ -100,7 +100,6 @@ impl Proposal {
     }
 
     /// Adds to an integer without reading it. An absent key counts as 0.
-    #[expect(clippy::should_implement_trait, reason = "it is the protocol's word for this write")]
     pub fn add(mut self, key: impl Into<Text>, amount: i64) -> Self {
         self.0.writes.push(Write::add(key, amount));
         self

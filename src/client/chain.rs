@@ -227,7 +227,9 @@ where
     /// Arranges for the first step to run again, or gives its failure up to the caller.
     fn retry_first(&mut self, failure: &Error) -> Result<(), Error> {
         self.phase = Phase::Resuming;
-        if !is_transient(failure) || self.backoff.failures() + 1 >= self.owner.domain.client.options().attempts {
+        if !is_transient(failure)
+            || self.backoff.failures() + 1 >= self.owner.domain.client.options().attempts
+        {
             self.backoff = Backoff::default();
             return Err(failure.clone());
         }

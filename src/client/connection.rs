@@ -131,7 +131,9 @@ impl Connection {
         let start = link.outgoing().len();
         encode(self.options.encoding, state.last_id, link.outgoing());
         // The daemon would hang up on it, and on every resend.
-        if let Err(refusal) = check_size("a message", link.outgoing().len() - start, MESSAGE_BYTES_MAX, "bytes") {
+        if let Err(refusal) =
+            check_size("a message", link.outgoing().len() - start, MESSAGE_BYTES_MAX, "bytes")
+        {
             link.outgoing().truncate(start);
             return Err(Error::refused(refusal));
         }

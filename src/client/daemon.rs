@@ -1,10 +1,7 @@
 use std::sync::Arc;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
 use super::connection::{Connection, Encode, OnLoss};
-use super::{Domain, DomainInfo, Error, Options, Pending, Settings, Status, Text};
+use super::{Domain, DomainInfo, Encoding, Error, Options, Pending, Settings, Status, Text};
 use crate::protocol::{DaemonStatus, DomainCreate, DomainDelete, DomainList, Method, wire};
 
 /// A connection to the daemon. Clones, and the handles made from it, share the connection, from any thread.
@@ -58,17 +55,17 @@ impl Client {
         }
     }
 
-    /// Any method, for this package's commands. It is not resent.
+    /// Any method on a connection of its own, for `smpdc call`. `params` must be well-formed JSON, and is sent
+    /// as it is spelt: parsing it here would hide a repeated field from the daemon.
     #[doc(hidden)]
-    pub fn call_named<T: DeserializeOwned>(
-        &self,
-        method: &str,
-        params: impl Serialize + Send + 'static,
-    ) -> Result<T, Error> {
-        let method = method.to_owned();
-        let encode: Encode =
-            Box::new(move |encoding, id, output| wire::encode_request(encoding, id, &method, &params, output));
-        Pending::send(&self.connection, encode, OnLoss::Fail)?.wait()
+    pub fn call_json(options: Options, method: &str, params: &str) -> Result<serde_json::Value, Error> {
+        let client = Self::connect_with(options.encoding(Encoding::Json))?;
+        let (method, params) = (serde_json::json!(method), params.replace('\n', " "));
+        let encode: Encode = Box::new(move |_, id, output| {
+            let request = format!(r#"{{"jsonrpc":"2.0","id":{id},"method":{method},"params":{params}}}"#);
+            output.extend(request.bytes().chain([b'\n']));
+        });
+        Pending::send(&client.connection, encode, OnLoss::Fail)?.wait()
     }
 
     /// For a request that is safe to repeat.
@@ -76,12 +73,15 @@ impl Client {
         Pending::send(&self.connection, encoder(request), OnLoss::Resend)
     }
 
-    pub(super) fn call<M: Method + Send + 'static>(&self, request: M) -> Result<M::Output, Error> {
+    /// As `send`, and waits. This package's commands use it for methods that have no call of their own.
+    #[doc(hidden)]
+    pub fn call<M: Method + Send + 'static>(&self, request: M) -> Result<M::Output, Error> {
         self.send(request)?.wait()
     }
 
     /// For a request that must not be repeated.
-    pub(super) fn call_once<M: Method + Send + 'static>(&self, request: M) -> Result<M::Output, Error> {
+    #[doc(hidden)]
+    pub fn call_once<M: Method + Send + 'static>(&self, request: M) -> Result<M::Output, Error> {
         Pending::send(&self.connection, encoder(request), OnLoss::Fail)?.wait()
     }
 

@@ -32,7 +32,10 @@ impl Domain {
     }
 
     /// As [`get_many`](Self::get_many), without waiting.
-    pub fn send_get(&self, keys: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Pending<Entries>, Error> {
+    pub fn send_get(
+        &self,
+        keys: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Pending<Entries>, Error> {
         self.client.send(StateGet { domain: self.name.clone(), keys: texts(keys) })
     }
 
@@ -81,7 +84,12 @@ impl Domain {
     }
 
     /// Replaces what a user may do here. With `targets`, [`Capability::Deliver`] covers only those.
-    pub fn grant(&self, uid: u32, capabilities: &[Capability], targets: Option<&[&str]>) -> Result<(), Error> {
+    pub fn grant(
+        &self,
+        uid: u32,
+        capabilities: &[Capability],
+        targets: Option<&[&str]>,
+    ) -> Result<(), Error> {
         let (domain, capabilities) = (self.name.clone(), capabilities.to_vec());
         self.client.call(DomainGrant { domain, uid, capabilities, targets: targets.map(texts) }).map(drop)
     }
@@ -93,7 +101,12 @@ impl Domain {
     }
 
     /// Tentative news of the branches that write under `prefix`. Pass each result's cursor to the next call.
-    pub fn watch_branches(&self, prefix: &str, cursor: Option<&str>, wait: Duration) -> Result<BranchEvents, Error> {
+    pub fn watch_branches(
+        &self,
+        prefix: &str,
+        cursor: Option<&str>,
+        wait: Duration,
+    ) -> Result<BranchEvents, Error> {
         let (domain, cursor) = (self.name.clone(), cursor.map(Text::from));
         self.client.call(BranchWatch { domain, prefix: prefix.into(), cursor, wait_ms: milliseconds(wait) })
     }

@@ -39,7 +39,8 @@ impl Domain {
     pub fn effects(&self, status: Option<EffectStatus>) -> Result<Vec<EffectInfo>, Error> {
         let (mut effects, mut cursor) = (Vec::new(), None);
         loop {
-            let page = self.client.call(EffectList { domain: self.name.clone(), status, cursor, limit: None })?;
+            let page =
+                self.client.call(EffectList { domain: self.name.clone(), status, cursor, limit: None })?;
             effects.extend(page.effects);
             if !page.more {
                 return Ok(effects);

@@ -34,7 +34,11 @@ impl Link {
     pub fn open(path: &Path, encoding: Encoding) -> io::Result<Self> {
         Ok(Self {
             socket: Arc::new(UnixStream::connect(path)?),
-            outgoing: if encoding == Encoding::MessagePack { MESSAGEPACK_GREETING.into() } else { Vec::new() },
+            outgoing: if encoding == Encoding::MessagePack {
+                MESSAGEPACK_GREETING.into()
+            } else {
+                Vec::new()
+            },
             sent: 0,
             incoming: Vec::new(),
             received: 0,
@@ -140,7 +144,8 @@ pub(super) fn wait(socket: &UnixStream, events: PollFlags, spin: Duration, timeo
         }
         thread::yield_now();
     }
-    let rounded_up = |timeout| PollTimeout::try_from(super::milliseconds(timeout)).unwrap_or(PollTimeout::MAX);
+    let rounded_up =
+        |timeout| PollTimeout::try_from(super::milliseconds(timeout)).unwrap_or(PollTimeout::MAX);
     is_ready(timeout.map_or(PollTimeout::NONE, rounded_up));
 }
 

@@ -53,8 +53,8 @@ pub use crate::protocol::{
     Claimed, CommitInfo, CommitKey, CommitStatus, Commits, ComputeProgress, ConflictClass, Counters,
     Decision, DecisionProgress, DomainInfo, Durability, Effect, EffectInfo, EffectStatus, EffectsProgress,
     Entries, Entry, ErrorKind, Invariant, InvariantKind, IoEngine, IoStatus, Isolation, KeyStatus,
-    ObserverProgress, Outcome, OwnerInfo, Policy, PrepareProgress, Progress, Receipt, RejectReason,
-    Resource, Retry, Scanned, ShardStatus, Status, Text, Usage, Value, VerifyProgress, wire::Encoding,
+    ObserverProgress, Outcome, OwnerInfo, Policy, PrepareProgress, Progress, Receipt, RejectReason, Resource,
+    Retry, Scanned, ShardStatus, Status, Text, Usage, Value, VerifyProgress, wire::Encoding,
 };
 
 /// Rounds up, so that a short time never turns into none.

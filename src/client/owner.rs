@@ -31,7 +31,8 @@ impl Domain {
     pub fn acquire_without_role(&self) -> Result<Owner, Error> {
         // It is kept from the start: a reconnection at any moment leaves a newer token than this call's.
         let owner = self.owner(Text::default(), Tenure::Connection);
-        let acquired = self.client.call(OwnerAcquire { domain: self.name.clone(), ..OwnerAcquire::default() })?;
+        let acquired =
+            self.client.call(OwnerAcquire { domain: self.name.clone(), ..OwnerAcquire::default() })?;
         owner.fence.update(|token, _| {
             if token.is_empty() {
                 *token = acquired.fence;

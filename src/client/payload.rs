@@ -21,7 +21,10 @@ impl Payload {
         let whole = compose(self.writes.get(&key), &change);
         let Some((whole, unsent)) = whole.zip(compose(self.unsent.get(&key), &change)) else {
             let detail = format!("the add to {key:?} overflows, or follows a put that is no integer");
-            return Err(Error::not_committed(Decision::Rejected { reason: RejectReason::Arithmetic, detail }));
+            return Err(Error::not_committed(Decision::Rejected {
+                reason: RejectReason::Arithmetic,
+                detail,
+            }));
         };
         self.writes.insert(key.clone(), whole);
         self.unsent.insert(key, unsent);

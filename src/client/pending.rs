@@ -39,7 +39,9 @@ impl<T> Pending<T> {
         let reply = self.connection.take_reply(self.id);
         let result = reply.and_then(|reply| (self.decode)(self.connection.options.encoding, &reply));
         result.map_err(|error| match (error, &self.commit) {
-            (Error::Disconnected { cause } | Error::Protocol { cause }, Some(key)) => Error::in_doubt(key, cause),
+            (Error::Disconnected { cause } | Error::Protocol { cause }, Some(key)) => {
+                Error::in_doubt(key, cause)
+            }
             (error, _) => error,
         })
     }

@@ -21,7 +21,9 @@ pub(super) struct Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         if self.aborts_on_drop {
-            self.domain.client.notify(BranchAbort { domain: self.domain.name.clone(), branch: self.id.clone() });
+            self.domain
+                .client
+                .notify(BranchAbort { domain: self.domain.name.clone(), branch: self.id.clone() });
         }
     }
 }
@@ -121,7 +123,10 @@ impl<T> Tentative<T> {
             (BranchState::Expired, _) => RejectReason::Timeout,
             _ => RejectReason::Cancelled,
         };
-        Err(Error::not_committed(Decision::Rejected { reason, detail: format!("the branch is {}", info.state) }))
+        Err(Error::not_committed(Decision::Rejected {
+            reason,
+            detail: format!("the branch is {}", info.state),
+        }))
     }
 
     /// The one place where a `Committed` is made.

@@ -51,21 +51,32 @@ impl Owner {
     ///
     /// If the branch is lost in a restart, nothing tells its commit from another under the same key, and the
     /// verdict on a committed key is [`Verdict::Earlier`].
-    pub fn commit_prepared(&self, branch: impl Into<Text>, key: impl Into<CommitKey>) -> Result<Verdict<()>, Error> {
+    pub fn commit_prepared(
+        &self,
+        branch: impl Into<Text>,
+        key: impl Into<CommitKey>,
+    ) -> Result<Verdict<()>, Error> {
         let handle = Handle { domain: self.domain.clone(), id: branch.into(), aborts_on_drop: false };
         Committing::send(Tentative::new((), handle, Payload::default()), self, key.into(), false)?.wait()
     }
 }
 
 impl<T> Committing<T> {
-    pub(super) fn send(mut tentative: Tentative<T>, owner: &Owner, key: CommitKey, is_own: bool) -> Result<Self, Error> {
+    pub(super) fn send(
+        mut tentative: Tentative<T>,
+        owner: &Owner,
+        key: CommitKey,
+        is_own: bool,
+    ) -> Result<Self, Error> {
         let CommitKey { op, namespace, schema, epoch } = key.clone();
         let (writes, effects) = tentative.payload.take_unsent();
-        let mut request = BranchCommit { op, namespace, schema, epoch, writes, effects, ..BranchCommit::default() };
+        let mut request =
+            BranchCommit { op, namespace, schema, epoch, writes, effects, ..BranchCommit::default() };
         request.domain = tentative.handle.domain.name.clone();
         request.branch = tentative.handle.id.clone();
         request.settles = mem::take(&mut tentative.payload.settles);
-        let decision = owner.send(request, |request| &mut request.fence, OnLoss::Resend)?.committing(key.clone());
+        let decision =
+            owner.send(request, |request| &mut request.fence, OnLoss::Resend)?.committing(key.clone());
         tentative.handle.aborts_on_drop = false;
         Ok(Self { tentative, key, decision, is_own })
     }
@@ -102,12 +113,15 @@ impl<T> Committing<T> {
             },
         };
         match decision {
-            Decision::Committed(receipt) => Ok(Verdict::Committed(tentative.decided(receipt.index, Some(receipt)))),
+            Decision::Committed(receipt) => {
+                Ok(Verdict::Committed(tentative.decided(receipt.index, Some(receipt))))
+            }
             Decision::AlreadyDecided(receipt) => Ok(Verdict::Earlier { index: receipt.index }),
             Decision::ConflictSameKey { index } => Ok(Verdict::Earlier { index }),
             refusal => {
                 use Decision::{InvalidScope, ResourceDenied, StaleOwner};
-                let is_alive = matches!(refusal, InvalidScope { .. } | StaleOwner { .. } | ResourceDenied { .. });
+                let is_alive =
+                    matches!(refusal, InvalidScope { .. } | StaleOwner { .. } | ResourceDenied { .. });
                 tentative.handle.aborts_on_drop = is_own && is_alive;
                 Err(Error::not_committed(refusal))
             }
@@ -135,10 +149,13 @@ impl Domain {
 fn recall(domain: &Domain, key: &CommitKey, payload: Payload) -> Result<Decision, Error> {
     let (writes, effects) = payload.into_whole();
     let probe = CommitPropose { domain: domain.name.clone(), writes, effects, ..Proposal::new(key).0 };
-    let answer = when_available(domain.client.options().patience, || match domain.client.call(probe.clone())? {
-        Decision::UnknownDecision => Err(Error::refused(ErrorKind::Unavailable.because("storage failed"))),
-        decision => Ok(decision),
-    });
+    let answer =
+        when_available(domain.client.options().patience, || match domain.client.call(probe.clone())? {
+            Decision::UnknownDecision => {
+                Err(Error::refused(ErrorKind::Unavailable.because("storage failed")))
+            }
+            decision => Ok(decision),
+        });
     Ok(match answer.map_err(|error| doubtful(key, error))? {
         Decision::AlreadyDecided(receipt) => Decision::Committed(receipt),
         Decision::StaleOwner { .. } => lost(),
