@@ -5,3 +5,4 @@
 pub mod cpu_mask;
 pub mod partition;
 pub mod process;
+pub mod thread_user;
