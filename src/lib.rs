@@ -5,6 +5,9 @@ pub mod client;
 // Hidden modules are public for this package's binary, tests and benchmarks alone, and promise nothing.
 #[cfg(feature = "daemon")]
 #[doc(hidden)]
+pub mod bench;
+#[cfg(feature = "daemon")]
+#[doc(hidden)]
 pub mod domain;
 #[cfg(feature = "daemon")]
 #[doc(hidden)]

@@ -1,0 +1,115 @@
+//! Interleaved rounds. A machine's speed drifts within minutes, so only ratios within one round mean much.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use hdrhistogram::Histogram;
+use serde::Serialize;
+
+use super::rig::{Rig, on_cpu};
+
+/// One subject in one case.
+#[derive(Serialize)]
+pub struct Row {
+    pub case: String,
+    pub subject: String,
+    /// The median of the rounds.
+    pub per_second: f64,
+    pub p50_us: f64,
+    pub p99_us: f64,
+    /// The median, over the rounds, of its rate divided by that of `baseline`.
+    pub ratio: Option<f64>,
+    pub baseline: Option<String>,
+}
+
+/// One turn of a subject: its clock, and the operations that it has finished.
+pub(super) struct Turn<'a> {
+    pub deadline: Instant,
+    latencies_ns: &'a mut Histogram<u64>,
+}
+
+impl Turn<'_> {
+    pub fn is_over(&self) -> bool {
+        Instant::now() >= self.deadline
+    }
+
+    /// Counts one finished operation.
+    pub fn record(&mut self, latency: Duration) {
+        self.latencies_ns.saturating_record(latency.as_nanos().try_into().unwrap_or(u64::MAX));
+    }
+}
+
+/// Finishes at least one operation, starts none after the turn is over, and leaves none in flight.
+type Work<'a> = Box<dyn FnMut(&mut Turn) -> Result<()> + 'a>;
+
+pub(super) struct Subject<'a> {
+    name: String,
+    work: Work<'a>,
+    rates: Vec<f64>,
+    latencies_ns: Histogram<u64>,
+}
+
+impl<'a> Subject<'a> {
+    pub fn new(name: impl Into<String>, work: impl FnMut(&mut Turn) -> Result<()> + 'a) -> Self {
+        let latencies_ns = Histogram::new_with_max(600_000_000_000, 3).expect("the bounds are valid");
+        Self { name: name.into(), work: Box::new(work), rates: Vec::new(), latencies_ns }
+    }
+
+    /// Returns its operations a second.
+    fn take_turn(&mut self, length: Duration) -> Result<f64> {
+        let (start, before) = (Instant::now(), self.latencies_ns.len());
+        (self.work)(&mut Turn { deadline: start + length, latencies_ns: &mut self.latencies_ns })?;
+        Ok((self.latencies_ns.len() - before) as f64 / start.elapsed().as_secs_f64())
+    }
+
+    fn row(&self, case: &str, baseline: Option<&Self>) -> Row {
+        let microseconds = |quantile| self.latencies_ns.value_at_quantile(quantile) as f64 / 1e3;
+        let ratio = |base: &Self| median(self.rates.iter().zip(&base.rates).map(|(own, base)| own / base));
+        Row {
+            case: case.into(),
+            subject: self.name.clone(),
+            per_second: median(self.rates.iter().copied()),
+            p50_us: microseconds(0.5),
+            p99_us: microseconds(0.99),
+            ratio: baseline.map(ratio),
+            baseline: baseline.map(|baseline| baseline.name.clone()),
+        }
+    }
+}
+
+impl Rig {
+    /// Gives each subject a warm-up and then one turn a round, on the load CPU.
+    pub(super) fn compare<'a>(
+        &self,
+        case: &str,
+        baseline: Option<Subject<'a>>,
+        others: impl IntoIterator<Item = Subject<'a>>,
+    ) -> Result<Vec<Row>> {
+        let has_baseline = baseline.is_some();
+        let mut subjects: Vec<_> = baseline.into_iter().chain(others).collect();
+        on_cpu(self.setting.load_cpu, || {
+            for subject in &mut subjects {
+                subject.take_turn(self.plan.turn / 4)?;
+                subject.latencies_ns.reset();
+            }
+            for round in 0..self.plan.rounds as usize {
+                // Each in turn goes first, so that none always inherits another's background work.
+                for position in 0..subjects.len() {
+                    self.check_interrupt()?;
+                    let next = (round + position) % subjects.len();
+                    let rate = subjects[next].take_turn(self.plan.turn)?;
+                    subjects[next].rates.push(rate);
+                }
+            }
+            Ok(())
+        })?;
+        let baseline = subjects.first().filter(|_| has_baseline);
+        Ok(subjects.iter().map(|subject| subject.row(case, baseline)).collect())
+    }
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
+}

@@ -1,0 +1,90 @@
+//! What every suite stands on: a scratch directory, two CPUs, and servers to put on them.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use kernel_iface::cpu_mask::{affinity, set_affinity};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use tempfile::TempDir;
+use topology::Machine;
+
+use super::servers::Server;
+use super::{Plan, Setting};
+
+pub struct Rig {
+    pub(super) plan: Plan,
+    pub setting: Setting,
+    scratch: TempDir,
+    is_interrupted: Arc<AtomicBool>,
+}
+
+impl Rig {
+    pub fn new(plan: Plan) -> Result<Self> {
+        let is_interrupted = Arc::default();
+        for signal in [SIGINT, SIGTERM] {
+            signal_hook::flag::register(signal, Arc::clone(&is_interrupted))?;
+        }
+        let scratch = tempfile::Builder::new().prefix("smpdc-bench-").tempdir_in(&plan.directory);
+        let scratch = scratch.with_context(|| format!("cannot make a directory in {:?}", plan.directory))?;
+        // Where a shard sits is the daemon's choice, and everything else follows it.
+        let status = Server::smpdc(scratch.path(), plan.config.as_deref())?.client()?.status()?;
+        let (machine, server_cpu) = (Machine::discover()?, status.shards[0].cpu);
+        let setting = Setting {
+            version: status.version,
+            topology: machine.tree().summary,
+            io: status.io,
+            server_cpu,
+            load_cpu: neighbour(&machine, server_cpu),
+            directory: plan.directory.display().to_string(),
+            rounds: plan.rounds,
+            seconds_per_turn: plan.turn.as_secs_f64(),
+        };
+        Ok(Self { plan, setting, scratch, is_interrupted })
+    }
+
+    /// A directory on the measured disk, which goes when the rig does.
+    pub(super) fn directory(&self) -> &Path {
+        self.scratch.path()
+    }
+
+    /// A new daemon on an empty store.
+    pub(super) fn daemon(&self) -> Result<Server> {
+        Server::smpdc(self.directory(), self.plan.config.as_deref())
+    }
+
+    /// Valkey or else Redis, flushing every write, if one is installed.
+    pub(super) fn peer(&self) -> Result<Option<Server>> {
+        let search_path = std::env::var_os("PATH").unwrap_or_default();
+        let installed =
+            |name| std::env::split_paths(&search_path).map(|it| it.join(name)).find(|it| it.is_file());
+        let program: Option<PathBuf> = ["valkey-server", "redis-server"].into_iter().find_map(installed);
+        program.map(|program| Server::valkey(&program, self.directory(), self.setting.server_cpu)).transpose()
+    }
+
+    /// Lets a signal unwind the run, so that servers and files are cleared away.
+    pub(super) fn check_interrupt(&self) -> Result<()> {
+        ensure!(!self.is_interrupted.load(Ordering::Relaxed), "interrupted");
+        Ok(())
+    }
+}
+
+/// A CPU of the core that is nearest to that of `cpu`, or `cpu` itself if there is no other core.
+fn neighbour(machine: &Machine, cpu: usize) -> usize {
+    let (own, others): (Vec<_>, Vec<_>) = machine.cores.iter().partition(|core| core.cpus.contains(&cpu));
+    let nearest = others.into_iter().min_by_key(|core| {
+        own.first().map(|own| (core.node != own.node, core.l3_group != own.l3_group, core.kind))
+    });
+    nearest.map_or(cpu, |core| core.cpus[0])
+}
+
+/// Runs `work` with the calling thread on one CPU. Servers are started outside it, or they would inherit that.
+pub(super) fn on_cpu<T>(cpu: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let thread = nix::unistd::gettid().as_raw().unsigned_abs();
+    let before = affinity(thread)?;
+    set_affinity(thread, Some(&[cpu])).with_context(|| format!("cannot run on CPU {cpu}"))?;
+    let result = work();
+    set_affinity(thread, Some(&before))?;
+    result
+}

@@ -1,0 +1,66 @@
+//! What commands print. Nothing here panics on a closed pipe, or lets a user's text steer the terminal.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::protocol::Value;
+
+pub fn print(line: impl Display) -> Result<()> {
+    write(format!("{line}\n").as_bytes())
+}
+
+/// Ends the process quietly if its reader has gone, as `head` does.
+pub fn write(bytes: &[u8]) -> Result<()> {
+    let mut output = io::stdout().lock();
+    match output.write_all(bytes).and_then(|()| output.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(0),
+        written => Ok(written?),
+    }
+}
+
+/// On one line.
+pub fn json(value: &impl Serialize) -> Result<()> {
+    print(serde_json::to_string(value)?)
+}
+
+pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
+    write(aligned(headings, rows).as_bytes())
+}
+
+/// Aligns the cells under their headings. A heading that starts with `>` has its column aligned to the right.
+pub fn aligned<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    /// One long cell must not pad every other line.
+    const WIDTH_MAX: usize = 64;
+    let titles = headings.map(|heading| heading.trim_start_matches('>').to_owned());
+    let rows: Vec<_> = [titles].into_iter().chain(rows).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(|column| width(column).min(WIDTH_MAX));
+    let mut text = String::new();
+    for row in &rows {
+        let cells = row.iter().zip(headings).zip(widths).map(|((cell, heading), width)| {
+            if heading.starts_with('>') { format!("{cell:>width$}  ") } else { format!("{cell:width$}  ") }
+        });
+        text += cells.collect::<String>().trim_end();
+        text.push('\n');
+    }
+    text
+}
+
+/// A user's text as one word: as it is where that is safe and plain, else quoted.
+pub fn word(text: &str) -> String {
+    let quoted = format!("{text:?}");
+    let is_plain = quoted.len() == text.len() + 2 && !text.is_empty() && !text.contains(' ');
+    if is_plain { text.into() } else { quoted }
+}
+
+/// Text is always quoted, which tells `"7"` from 7.
+pub fn value(value: Option<&Value>) -> String {
+    match value {
+        None => "(absent)".into(),
+        Some(Value::Text(text)) => format!("{text:?}"),
+        Some(other) => serde_json::json!(other).to_string(),
+    }
+}
