@@ -1,0 +1,64 @@
+# Each target first installs what it needs: Debian packages (through sudo, unless you are root), Rust through
+# rustup if it is missing or too old, and Python tools under target/.
+
+RUST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+BUILD_PACKAGES := build-essential ca-certificates curl libhwloc-dev libudev-dev pkg-config
+DISK_PACKAGES := e2fsprogs libfuse3-dev mount python3 xfsprogs
+TEST_PACKAGES := $(DISK_PACKAGES) python3-venv util-linux
+PYTHON_TOOLS := mypy==2.5.0 ruff==0.17.8
+PYTHON_SOURCES := $(wildcard tests/powercut tests/guest)
+
+VENV := target/venv
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+export PATH := $(HOME)/.cargo/bin:$(PATH):$(CURDIR)/target/peers
+
+define install_packages
+@dpkg-query -W -f '$${Status}\n' $(1) 2>&1 | grep -qv 'ok installed' || exit 0; \
+$(SUDO) apt-get update -q && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(1)
+endef
+
+.PHONY: demo build test lint bench bench-slow-disk setup setup-peer setup-tests
+.NOTPARALLEL:
+
+demo: setup
+	cargo build --release --locked --bin smpdc --example demo
+	target/release/examples/demo target/release/smpdc
+
+build: setup
+	cargo build --release --locked
+
+test: lint setup-peer
+	cargo test --workspace --locked
+
+lint: setup-tests
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy --no-default-features --locked -- -D warnings
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy --strict --cache-dir target/mypy $(PYTHON_SOURCES)
+
+bench: build setup-peer
+	target/release/smpdc bench
+
+bench-slow-disk: build
+	$(call install_packages,$(DISK_PACKAGES))
+	$(SUDO) python3 -B tests/powercut/slow_bench.py target/release/smpdc chain
+
+setup:
+	$(call install_packages,$(BUILD_PACKAGES))
+	@printf '%s\n' $(RUST) "$$(rustc --version 2>/dev/null | cut -d' ' -f2)" | sort --check=quiet --version-sort || { \
+	  command -v rustup >/dev/null || curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --default-toolchain none; \
+	  rustup toolchain install $(RUST) --profile default && rustup override set $(RUST); }
+
+# Debian's redis-server package is this link and a system service, which nobody asked for.
+setup-peer:
+ifeq ($(shell command -v valkey-server || command -v redis-server),)
+	$(call install_packages,redis-tools)
+	@mkdir -p target/peers && ln -sf /usr/bin/redis-check-rdb target/peers/redis-server
+endif
+
+setup-tests: setup
+	$(call install_packages,$(TEST_PACKAGES))
+	@test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
+	@$(VENV)/bin/pip install --quiet --disable-pip-version-check $(PYTHON_TOOLS)
