@@ -242,3 +242,46 @@ impl State {
         (version.index <= index).then_some((version.index, &version.value))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn old_versions_and_tombstones_last_only_while_a_pin_needs_them() {
+        let (mut state, mut random) = (State::default(), fastrand::Rng::with_seed(1));
+        let (mut model, mut pins) = (BTreeMap::new(), Vec::new());
+        let keys = ["a", "b", "c", "d"];
+        for index in 1..5000 {
+            let (key, value) =
+                (keys[random.usize(..keys.len())], random.bool().then(|| random.i64(..).into()));
+            state.write(key.into(), value.clone(), index, NO_BRANCH);
+            model.insert(key, (index, value));
+            state.publish(index);
+            let slot = random.usize(..16);
+            if slot < pins.len() {
+                let (pin, _) = pins.swap_remove(slot);
+                state.unpin(pin);
+            } else if slot > 12 {
+                state.pin(index);
+                pins.push((index, model.clone()));
+            }
+            state.sweep_graves(index);
+
+            let mut needed = std::collections::BTreeSet::new();
+            for (pin, seen) in &pins {
+                for (key, (version, value)) in seen {
+                    assert_eq!(state.at(key, *pin), value.as_ref().map(|value| (*version, value)));
+                    assert_eq!(state.last_touch(key).index > *pin, model[key].0 > *pin);
+                    needed.extend((value.is_some() && model[key].0 > *version).then_some(version));
+                }
+            }
+            assert_eq!(state.old.values().map(VecDeque::len).sum::<usize>(), needed.len());
+            let oldest_pin = pins.iter().map(|pin| pin.0).min().unwrap_or(index);
+            assert!(state.graves.values().all(|grave| grave.index > oldest_pin));
+            assert!(
+                state.cells.iter().all(|(key, cell)| cell.value.is_some() || state.old.contains_key(key))
+            );
+        }
+    }
+}
