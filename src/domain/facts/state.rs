@@ -268,12 +268,12 @@ mod tests {
             }
             state.sweep_graves(index);
 
-            let mut needed = std::collections::BTreeSet::new();
+            let mut needed = std::collections::BTreeSet::<u64>::new();
             for (pin, seen) in &pins {
                 for (key, (version, value)) in seen {
                     assert_eq!(state.at(key, *pin), value.as_ref().map(|value| (*version, value)));
                     assert_eq!(state.last_touch(key).index > *pin, model[key].0 > *pin);
-                    needed.extend((value.is_some() && model[key].0 > *version).then_some(version));
+                    needed.extend((value.is_some() && model[key].0 > *version).then_some(*version));
                 }
             }
             assert_eq!(state.old.values().map(VecDeque::len).sum::<usize>(), needed.len());
