@@ -1,0 +1,204 @@
+//! A domain's directory while it is served. Everything here blocks, so none of it runs on a shard.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard};
+
+use super::Error;
+use super::checkpoint::{CHECKPOINT_PREFIX, checkpoint_name};
+use super::directory::{DRAFT_SUFFIX, Directory};
+use super::frame::Position;
+use super::log::Landmark;
+use super::manifest::{Checkpoint, Manifest};
+use super::reader::{LogReader, damaged_at};
+use super::segment::{SEGMENT_PREFIX, Segment, segment_name};
+use crate::domain::{Charter, Image, Record};
+
+const FIRST_SEGMENT_BLOCKS: u16 = 512;
+/// A disk too full for a segment of this size is full.
+const SEGMENT_BLOCKS_MIN: u16 = 256;
+const SEGMENT_BLOCKS_MAX: u16 = 8192;
+const SPARES_MAX: usize = 8;
+
+pub(super) struct Inventory {
+    pub manifest: Manifest,
+    /// Those that the manifest names.
+    pub segments: VecDeque<Segment>,
+    /// Spent segments, still under their old names. Using one again saves writing its zeros.
+    pub spares: Vec<Segment>,
+}
+
+pub struct DomainFiles {
+    directory: Directory,
+    seed: u64,
+    inventory: Mutex<Inventory>,
+    bytes: AtomicU64,
+    cancelled: AtomicBool,
+}
+
+impl DomainFiles {
+    /// Fills a new directory.
+    pub(super) fn initialize(directory: &Directory, charter: Charter) -> Result<(), Error> {
+        let (seed, position) = (charter.identity.short(), Position::start_of(1));
+        Segment { number: position.segment, blocks: FIRST_SEGMENT_BLOCKS }.create(directory, seed, None)?;
+        let log_start = Landmark { position, previous: 0, index: charter.index_floor };
+        Manifest { charter, checkpoint: None, log_start, last_segment: position.segment, sealed: position }
+            .write(directory, seed)
+    }
+
+    pub(super) fn new(directory: Directory, seed: u64, inventory: Inventory) -> Self {
+        let bytes = inventory.bytes().into();
+        Self { directory, seed, inventory: Mutex::new(inventory), bytes, cancelled: false.into() }
+    }
+
+    pub fn path(&self) -> &Path {
+        self.directory.path()
+    }
+
+    pub fn segment_path(&self, number: u64) -> PathBuf {
+        self.path().join(segment_name(number))
+    }
+
+    /// Of the log and the checkpoint. It does not block.
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Ordering::Relaxed)
+    }
+
+    /// Ends a checkpoint that is being written. It does not block.
+    pub fn cancel(&self) {
+        self.cancelled.store(true, Ordering::Relaxed);
+    }
+
+    /// Lengthens the log by a segment twice the size of the last, or by what the disk has room for.
+    pub fn add_segment(&self) -> Result<Segment, Error> {
+        let mut inventory = self.inventory();
+        let number = inventory.manifest.last_segment + 1;
+        let segment = match inventory.spares.pop() {
+            Some(spare) => {
+                let segment = Segment { number, ..spare };
+                segment.create(&self.directory, self.seed, Some(&segment_name(spare.number))).map(|()| segment)?
+            }
+            None => {
+                let last_blocks = inventory.segments.back().map_or(SEGMENT_BLOCKS_MAX, |last| last.blocks);
+                self.create_segment(Segment { number, blocks: 2 * last_blocks.min(SEGMENT_BLOCKS_MAX / 2) })?
+            }
+        };
+        self.amend(&mut inventory, |manifest| manifest.last_segment = number)?;
+        inventory.segments.push_back(segment);
+        self.bytes.store(inventory.bytes(), Ordering::Relaxed);
+        Ok(segment)
+    }
+
+    fn create_segment(&self, segment: Segment) -> Result<Segment, Error> {
+        match segment.create(&self.directory, self.seed, None) {
+            Err(error) if error.is_disk_full() && segment.blocks > SEGMENT_BLOCKS_MIN => {
+                self.create_segment(Segment { blocks: SEGMENT_BLOCKS_MIN, ..segment })
+            }
+            created => created.map(|()| segment),
+        }
+    }
+
+    /// Stores `image`, whose records must be flushed, and drops the log before `log_start`. Returns its size.
+    pub fn store_checkpoint(&self, image: &Image, log_start: Landmark) -> Result<u64, Error> {
+        let checkpoint = Checkpoint::write(&self.directory, self.seed, image, &self.cancelled)?;
+        let mut inventory = self.inventory();
+        self.amend(&mut inventory, |manifest| {
+            manifest.checkpoint = Some(checkpoint);
+            manifest.log_start = log_start;
+        })?;
+        while let Some(spent) = inventory.segments.pop_front_if(|first| first.number < log_start.position.segment) {
+            if inventory.spares.len() < SPARES_MAX {
+                inventory.spares.push(spent);
+            }
+        }
+        self.bytes.store(inventory.bytes(), Ordering::Relaxed);
+        let leftovers = self.leftovers(&inventory)?;
+        // Removing a large file takes long, and the log must be able to grow meanwhile.
+        let next_segment = segment_name(inventory.manifest.last_segment + 1);
+        drop(inventory);
+        let mut leftovers = leftovers.iter().filter(|name| **name != next_segment && !name.ends_with(DRAFT_SUFFIX));
+        leftovers.try_for_each(|name| self.directory.remove(name))?;
+        Ok(checkpoint.extent.bytes)
+    }
+
+    /// Notes that the log reaches `end`, so that damage to its last frames cannot pass for a crash.
+    pub fn seal(&self, end: Position) -> Result<(), Error> {
+        let mut inventory = self.inventory();
+        if inventory.manifest.sealed == end {
+            return Ok(());
+        }
+        // A segment is flushed as it fills, so only the last one can be behind.
+        self.directory.open(&segment_name(end.segment.min(inventory.manifest.last_segment)))?.sync()?;
+        self.amend(&mut inventory, |manifest| manifest.sealed = end)
+    }
+
+    /// Gives `visit` the records above `after_index` that lie from `start` to `end`, while it returns true.
+    pub fn read_records(
+        &self,
+        (start, end): (Landmark, Position),
+        after_index: u64,
+        mut visit: impl FnMut(Record) -> bool,
+    ) -> Result<(), Error> {
+        let mut reader = LogReader::new(&self.directory, self.seed, start, end.segment);
+        while reader.position() < end {
+            let position = reader.position();
+            let read = reader.next().map(|frame| frame.map(|frame| (frame.header.last_index, frame.batch)));
+            let Ok(Some((last_index, batch))) = read else {
+                let error = read.err().unwrap_or_else(|| damaged_at(&self.directory, position, "a frame is lost"));
+                // A checkpoint may have dropped this part of the log since the caller looked.
+                let log_start = self.inventory().manifest.log_start;
+                if log_start.position <= position {
+                    return Err(error);
+                }
+                reader = LogReader::new(&self.directory, self.seed, log_start, end.segment);
+                continue;
+            };
+            for record in batch.filter(|_| last_index > after_index).into_iter().flat_map(Record::decode_batch) {
+                let record = record.map_err(|cause| damaged_at(&self.directory, position, cause))?;
+                if record.index > after_index && !visit(record) {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes what crashes have left. Nothing else may be writing here.
+    pub fn tidy(&self) -> Result<(), Error> {
+        // The manifest that was read must be the one that the next crash leaves.
+        self.directory.sync()?;
+        self.leftovers(&self.inventory())?.iter().try_for_each(|name| self.directory.remove(name))
+    }
+
+    fn leftovers(&self, inventory: &Inventory) -> Result<Vec<String>, Error> {
+        let segments = inventory.segments.iter().chain(&inventory.spares).map(|segment| segment_name(segment.number));
+        let checkpoint = inventory.manifest.checkpoint.map(|checkpoint| checkpoint_name(checkpoint.index));
+        let kept: Vec<String> = segments.chain(checkpoint).collect();
+        let mut names = self.directory.list()?;
+        names.retain(|name| {
+            let is_ours = name.starts_with(SEGMENT_PREFIX) || name.starts_with(CHECKPOINT_PREFIX);
+            is_ours && !kept.contains(name)
+        });
+        Ok(names)
+    }
+
+    fn amend(&self, inventory: &mut Inventory, change: impl FnOnce(&mut Manifest)) -> Result<(), Error> {
+        let mut manifest = inventory.manifest.clone();
+        change(&mut manifest);
+        manifest.write(&self.directory, self.seed)?;
+        inventory.manifest = manifest;
+        Ok(())
+    }
+
+    fn inventory(&self) -> MutexGuard<'_, Inventory> {
+        self.inventory.lock().expect("a panic ends the process")
+    }
+}
+
+impl Inventory {
+    fn bytes(&self) -> u64 {
+        let segments = self.segments.iter().chain(&self.spares).map(|segment| segment.bytes());
+        segments.chain(self.manifest.checkpoint.map(|checkpoint| checkpoint.extent.bytes)).sum()
+    }
+}

@@ -1,0 +1,29 @@
+//! The store: a catalog of domains, and for each a manifest, a log and a checkpoint.
+//!
+//! `docs/format.md` gives the bytes, and what is assumed of the disk. All I/O goes through [`Disk`], except the
+//! log's own writes: [`Log`] only says what to write where.
+
+mod catalog;
+mod checkpoint;
+mod directory;
+mod disk;
+mod envelope;
+mod error;
+mod files;
+mod frame;
+mod lock;
+mod log;
+mod manifest;
+mod reader;
+mod recovery;
+mod segment;
+
+pub use catalog::{Location, Store};
+pub use disk::{Disk, DiskFile, FileSystem};
+pub use error::Error;
+pub use files::DomainFiles;
+pub use frame::Position;
+pub use lock::{Lock, PREDECESSOR_WAIT};
+pub use log::{Append, Landmark, Log};
+pub use recovery::Recovered;
+pub use segment::Segment;
