@@ -1,0 +1,55 @@
+//! `smpdc verify`.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::output;
+use super::serve::StoreArgs;
+use crate::protocol::Text;
+use crate::store::{FileSystem, Location, Lock, Store};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    store: StoreArgs,
+}
+
+#[derive(Serialize)]
+struct Checked {
+    domain: Text,
+    index: u64,
+    keys: u64,
+    decisions: u64,
+    effects: u64,
+    disk_bytes: u64,
+}
+
+pub fn run(args: Args, global: &super::Global) -> anyhow::Result<()> {
+    let path = args.store.path()?;
+    let _lock = Lock::shared(&path)?;
+    let locations = Store::open(Arc::new(FileSystem), &path)?.locations()?;
+    let domains = locations.iter().map(check).collect::<anyhow::Result<Vec<_>>>()?;
+    if global.json {
+        return output::json(&serde_json::json!({"ok": true, "domains": domains}));
+    }
+    let rows = domains.iter().map(|Checked { domain, index, keys, decisions, effects, disk_bytes }| {
+        [domain as &dyn ToString, index, keys, decisions, effects, disk_bytes].map(ToString::to_string)
+    });
+    output::table(["DOMAIN", ">INDEX", ">KEYS", ">DECISIONS", ">EFFECTS", ">DISK BYTES"], rows)?;
+    output::print("The store is sound.")
+}
+
+/// The recovery that a start would make, of which nothing is kept.
+fn check(location: &Location) -> anyhow::Result<Checked> {
+    let recovered = location.recover(0)?;
+    let (facts, usage) = (&recovered.facts, recovered.facts.usage());
+    Ok(Checked {
+        domain: facts.charter().name.clone(),
+        index: facts.index(),
+        keys: usage.keys,
+        decisions: usage.decisions,
+        effects: usage.effects,
+        disk_bytes: recovered.files.bytes(),
+    })
+}

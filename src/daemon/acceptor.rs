@@ -1,0 +1,83 @@
+//! Accepts connections, as many as leave the store its descriptors, and deals them out to the shards.
+
+use std::io::{self, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use kernel_iface::process::ticks_since_boot;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::socket::{getsockopt, sockopt};
+use tracing::warn;
+
+use super::budget::Budget;
+use super::connection::{Caller, Connection};
+use super::mailbox::Message;
+use super::shared::Shared;
+use crate::domain::ConnectionId;
+use crate::protocol::wire::{Encoding, Id, encode_reply};
+use crate::protocol::{Error, ErrorKind};
+
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(50);
+
+pub struct Acceptor {
+    shared: Arc<Shared>,
+    seats: Arc<Budget>,
+    /// Half of the process's descriptors.
+    descriptors_max: u64,
+    accepted: u64,
+}
+
+/// Takes all the descriptors that the process may have, and returns their number.
+pub fn raise_descriptor_limit() -> io::Result<u64> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard)?;
+    Ok(hard)
+}
+
+impl Acceptor {
+    pub fn new(shared: Arc<Shared>, descriptors: u64) -> Self {
+        Self { shared, seats: Arc::default(), descriptors_max: descriptors / 2, accepted: 0 }
+    }
+
+    pub fn run(mut self, listener: &UnixListener) {
+        let mut is_failing = false;
+        for socket in listener.incoming() {
+            let admitted = socket.and_then(|socket| self.admit(socket));
+            if let Err(error) = &admitted {
+                if !is_failing {
+                    warn!(%error, "cannot accept a connection");
+                }
+                thread::sleep(PAUSE_AFTER_ERROR);
+            }
+            is_failing = admitted.is_err();
+        }
+    }
+
+    fn admit(&mut self, socket: UnixStream) -> io::Result<()> {
+        let uid = getsockopt(&socket, sockopt::PeerCredentials)?.uid();
+        let limit = self.descriptors_max.min(self.shared.config.connections as u64);
+        if self.seats.used() >= limit {
+            let error = ErrorKind::Limit.because(format_args!(
+                "the daemon has its {limit} connections (`connections` in the config, and half its limit on open files)"
+            ));
+            turn_away(&socket, error);
+            return Ok(());
+        }
+        self.accepted += 1;
+        let (connection, socket) = (ConnectionId(self.accepted), Arc::new(socket));
+        let caller = Caller { connection, uid, socket, accepted: ticks_since_boot(), _seat: self.seats.share(1) };
+        let shard = usize::try_from(self.accepted % self.shared.shards.len() as u64).expect("it is below a length");
+        self.shared.shards[shard].send(Message::Adopt(Box::new(Connection::new(caller)), None));
+        Ok(())
+    }
+}
+
+/// In JSON, since the client has not said which encoding it speaks.
+fn turn_away(mut socket: &UnixStream, error: Error) {
+    let mut line = Vec::new();
+    encode_reply(Encoding::Json, &Id::Null, &Err(error), &mut line);
+    // A new socket has room for it, and a client that has gone needs no answer.
+    _ = socket.write_all(&line);
+}

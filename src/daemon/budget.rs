@@ -1,0 +1,48 @@
+//! An amount that several threads draw on.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+#[derive(Default)]
+pub struct Budget {
+    used: AtomicU64,
+}
+
+/// One holder's part of a budget. Dropping it gives that back.
+pub struct Share {
+    budget: Arc<Budget>,
+    amount: u64,
+}
+
+impl Budget {
+    pub fn share(self: &Arc<Self>, amount: u64) -> Share {
+        self.used.fetch_add(amount, Relaxed);
+        Share { budget: self.clone(), amount }
+    }
+
+    pub fn used(&self) -> u64 {
+        self.used.load(Relaxed)
+    }
+}
+
+impl Share {
+    pub fn amount(&self) -> u64 {
+        self.amount
+    }
+
+    pub fn set(&mut self, amount: u64) {
+        self.budget.used.fetch_add(amount.wrapping_sub(self.amount), Relaxed);
+        self.amount = amount;
+    }
+
+    /// The most that this share can be while the whole stays within `limit`.
+    pub fn ceiling(&self, limit: u64) -> u64 {
+        limit.saturating_sub(self.budget.used().saturating_sub(self.amount))
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}

@@ -1,0 +1,143 @@
+//! One client's connection: requests in, replies out, and the bounds on both.
+
+mod input;
+mod output;
+
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use kernel_iface::engine::{Operation, Receive, Send, has_hung_up};
+
+pub use output::Response;
+
+use super::budget::Share;
+use crate::domain::{Call, ConnectionId};
+use crate::protocol::{Error, Request};
+use input::{Incoming, Input};
+use output::Output;
+
+/// With this many requests unanswered, or this many bytes of them, no more are read.
+const WINDOW_REQUESTS: usize = 16_384;
+const WINDOW_BYTES: usize = 16 << 20;
+/// Replies to requests that were under way when their client stopped reading. With more, it is cut off.
+const BACKLOG_BYTES_MAX: usize = 64 << 20;
+
+/// Who is at the other end.
+pub struct Caller {
+    pub connection: ConnectionId,
+    pub uid: u32,
+    pub socket: Arc<UnixStream>,
+    /// In the kernel's ticks since boot.
+    pub accepted: u64,
+    /// Its place among the connections that the daemon allows.
+    pub _seat: Share,
+}
+
+pub struct Connection {
+    pub caller: Arc<Caller>,
+    /// The shards that have had a request of this connection for a domain.
+    pub shards_visited: Vec<usize>,
+    pub has_used_control: bool,
+    /// Its next request must wait for the control thread's answer: it may be for the domain that is being made.
+    pub awaits_control: bool,
+    input: Input,
+    output: Output,
+    unanswered: usize,
+    unanswered_bytes: usize,
+}
+
+impl Connection {
+    pub fn new(caller: Caller) -> Self {
+        Self {
+            caller: Arc::new(caller),
+            shards_visited: Vec::new(),
+            has_used_control: false,
+            awaits_control: false,
+            input: Input::default(),
+            output: Output::default(),
+            unanswered: 0,
+            unanswered_bytes: 0,
+        }
+    }
+
+    /// Every call that this returns must be answered with `respond`.
+    pub fn next_request(&mut self) -> Option<(Call, Result<Request, Error>)> {
+        if !self.may_have_request() {
+            return None;
+        }
+        let Incoming { id, request, bytes } = self.input.next()?;
+        self.unanswered += 1;
+        self.unanswered_bytes += bytes;
+        Some((Call { connection: self.caller.connection, uid: self.caller.uid, id, request_bytes: bytes }, request))
+    }
+
+    pub fn may_have_request(&self) -> bool {
+        let is_window_open = self.unanswered < WINDOW_REQUESTS && self.unanswered_bytes < WINDOW_BYTES;
+        self.input.has_more() && is_window_open && !self.awaits_control && !self.output.is_full()
+    }
+
+    pub fn respond(&mut self, call: Call, response: Response) {
+        self.unanswered -= 1;
+        self.unanswered_bytes -= call.request_bytes;
+        self.output.push(self.input.encoding(), call.id, response);
+    }
+
+    /// Whether it can move to another shard with the request that it has just given: nothing else refers to it.
+    pub fn can_migrate(&self) -> bool {
+        self.shards_visited.is_empty() && self.unanswered == 1 && self.output.is_empty()
+    }
+
+    /// The socket operations that are due.
+    pub fn operations(&mut self) -> impl Iterator<Item = Operation> + use<> {
+        let socket = &self.caller.socket;
+        if self.input.is_lost() && self.is_answered() {
+            // It fails only if the client has gone, which the next receive shows.
+            _ = socket.shutdown(Shutdown::Write);
+        }
+        let send = self.output.lend().map(|(buffer, descriptor)| Send { socket: socket.clone(), buffer, descriptor });
+        let receive = self.input.lend().map(|buffer| Receive { socket: socket.clone(), buffer });
+        send.map(Operation::Send).into_iter().chain(receive.map(Operation::Receive))
+    }
+
+    pub fn received(&mut self, receive: Receive) {
+        self.input.received(receive.buffer);
+    }
+
+    pub fn sent(&mut self, send: Send) {
+        self.output.sent(self.input.encoding(), send.buffer);
+    }
+
+    /// Whether only a look at the socket would show that the client has gone.
+    pub fn is_unwatched(&self) -> bool {
+        !self.input.is_receiving()
+    }
+
+    /// Whether the client has gone, and no request that it left is about to start.
+    pub fn is_abandoned(&self) -> bool {
+        !self.awaits_control && !self.may_have_request() && has_hung_up(self.caller.socket.as_fd())
+    }
+
+    pub fn is_answered(&self) -> bool {
+        self.unanswered == 0 && self.output.is_empty()
+    }
+
+    /// Whether there is nothing more to do for it, or nobody to do it for.
+    pub fn is_finished(&self) -> bool {
+        self.input.is_exhausted() && (self.is_answered() || self.is_abandoned())
+    }
+
+    pub fn is_overflowing(&self) -> bool {
+        self.output.backlog_bytes() > BACKLOG_BYTES_MAX
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.input.held_bytes() + self.output.held_bytes() + self.unanswered_bytes
+    }
+
+    /// Ends the operations that are under way, and with them the socket.
+    pub fn shut_down(&self) {
+        _ = self.caller.socket.shutdown(Shutdown::Both);
+    }
+}

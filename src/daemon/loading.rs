@@ -1,0 +1,45 @@
+//! Takes a domain from the disk to the point where a shard can serve it. All of it blocks.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use kernel_iface::log_file::{self, WriteMode};
+
+use crate::protocol::Durability;
+use crate::store::{DomainFiles, Error, Recovered, Segment};
+
+/// A recovered domain, with its log open for writing.
+pub struct Loaded {
+    pub recovered: Recovered,
+    pub mode: WriteMode,
+    /// One for each of the log's segments that has room.
+    pub open_segments: Vec<Arc<File>>,
+}
+
+impl Loaded {
+    pub fn new(recovered: Recovered, direct: bool) -> Result<Self, Error> {
+        let mode = match recovered.facts.charter().durability {
+            Durability::ProcessRecoverable => WriteMode::Cached,
+            _ if direct => WriteMode::Direct,
+            _ => WriteMode::Synchronous,
+        };
+        recovered.files.tidy()?;
+        let open_segments = recovered.log.segments().map(|segment| open_segment(&recovered.files, segment, mode));
+        Ok(Self { open_segments: open_segments.collect::<Result<_, _>>()?, recovered, mode })
+    }
+}
+
+pub fn open_segment(files: &DomainFiles, segment: Segment, mode: WriteMode) -> Result<Arc<File>, Error> {
+    let path = files.segment_path(segment.number);
+    log_file::open(&path, mode).map(Arc::new).map_err(|cause| Error::Io { action: "open", path, cause })
+}
+
+pub fn random<const BYTES: usize>() -> [u8; BYTES] {
+    let mut bytes = [0; BYTES];
+    getrandom::fill(&mut bytes).expect("Linux always has random numbers");
+    bytes
+}
+
+pub fn nonce() -> u64 {
+    u64::from_le_bytes(random())
+}

@@ -1,0 +1,116 @@
+//! Which domains exist, and on which shards: `domain.create`, `domain.list` and `domain.delete`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tracing::{error, info};
+
+use super::loading::{Loaded, nonce, random};
+use super::mailbox::Message;
+use super::shared::{Shared, no_such_domain};
+use crate::domain::{Charter, Digest};
+use crate::protocol::ErrorKind::{AlreadyExists, Denied, Limit, Unavailable};
+use crate::protocol::limits::{LIST_ITEMS_MAX, Page, wire_size};
+use crate::protocol::{Answer, Created, DomainCreate, DomainInfo, DomainList, Domains, Empty, Error, Text};
+use crate::store::{self, Location, Store};
+
+/// Of a domain's settings, usage and counters, and of each invariant beside its prefix.
+const DOMAIN_WIRE_BYTES: usize = 2048;
+const INVARIANT_WIRE_BYTES: usize = 256;
+
+struct Registered {
+    number: u64,
+    shard: usize,
+    charter: Charter,
+}
+
+pub struct Registry {
+    store: Store,
+    domains: BTreeMap<Text, Registered>,
+    shared: Arc<Shared>,
+}
+
+impl Registry {
+    /// Recovers every domain, and hands it to a shard. If one is damaged, no domain's files are changed.
+    pub fn recover(store: Store, shared: Arc<Shared>) -> Result<Self, store::Error> {
+        let locations = store.locations()?;
+        let recovered = locations.iter().map(|location| location.recover(nonce())).collect::<Result<Vec<_>, _>>()?;
+        let mut registry = Self { store, domains: BTreeMap::new(), shared };
+        for (location, recovered) in locations.into_iter().zip(recovered) {
+            let charter = recovered.facts.charter().clone();
+            let loaded = Loaded::new(recovered, registry.shared.status.io.direct)?;
+            registry.open(location, charter, Some(loaded));
+        }
+        Ok(registry)
+    }
+
+    pub fn count(&self) -> usize {
+        self.domains.len()
+    }
+
+    pub fn create(&mut self, uid: u32, params: DomainCreate) -> Answer {
+        let charter = Charter::new(params, Digest(random()), uid);
+        let name = charter.name.clone();
+        match self.domains.get(&name) {
+            Some(existing) if existing.charter.has_settings_of(&charter) => return Ok(Created { created: false }.into()),
+            Some(_) => return Err(AlreadyExists.because(format_args!("domain {name} exists with other settings"))),
+            None => {}
+        }
+        let limit = self.shared.config.domains;
+        if self.count() >= limit {
+            return Err(Limit.because(format_args!("the daemon has its {limit} domains (`domains` in the config)")));
+        }
+        let location = self.store.create(charter.clone()).map_err(|cause| refusal("create", &name, &cause))?;
+        let loaded = location.recover(nonce()).and_then(|recovered| Loaded::new(recovered, self.shared.status.io.direct));
+        // It exists now. If it could not be loaded, its shard keeps trying, and says why not.
+        self.open(location, charter, loaded.ok());
+        info!(domain = %name, uid, "created");
+        Ok(Created { created: true }.into())
+    }
+
+    pub fn delete(&mut self, uid: u32, name: &Text) -> Answer {
+        let Registered { number, shard, charter } = self.domains.get(name).ok_or_else(|| no_such_domain(name))?;
+        if !charter.is_administered_by(uid) {
+            return Err(Denied.because("only a domain's creator and root may delete it"));
+        }
+        let (number, mailbox) = (*number, &self.shared.shards[*shard]);
+        let (index, generation) = mailbox.ask(|done| Message::Close { number, done });
+        self.store.delete(number, index, generation).map_err(|cause| refusal("delete", name, &cause))?;
+        self.shared.routes.remove(name);
+        mailbox.ask(|done| Message::Forget { number, done });
+        self.domains.remove(name);
+        info!(domain = %name, uid, "deleted");
+        Ok(Empty {}.into())
+    }
+
+    pub fn list(&self, uid: u32, params: &DomainList) -> Answer {
+        let described = self.shared.shards.iter().flat_map(|shard| shard.ask(|done| Message::Describe { uid, done }));
+        let mut domains: Vec<DomainInfo> = described.filter(|info| Some(&info.domain) > params.after.as_ref()).collect();
+        domains.sort_unstable_by(|left, right| left.domain.cmp(&right.domain));
+        let mut page = Page::new(Some(LIST_ITEMS_MAX));
+        let fits = |info: &&DomainInfo| {
+            let invariants = info.invariants.iter().map(|invariant| INVARIANT_WIRE_BYTES + wire_size(&invariant.prefix));
+            page.admit(DOMAIN_WIRE_BYTES + invariants.sum::<usize>())
+        };
+        let count = domains.iter().take_while(fits).count();
+        let more = !domains.split_off(count).is_empty();
+        Ok(Domains { domains, more }.into())
+    }
+
+    /// On the shard that has the fewest.
+    fn open(&mut self, location: Location, charter: Charter, loaded: Option<Loaded>) {
+        let mut loads = vec![0_usize; self.shared.shards.len()];
+        self.domains.values().for_each(|domain| loads[domain.shard] += 1);
+        let shard = (0..loads.len()).min_by_key(|&shard| loads[shard]).expect("there is a shard");
+        let (name, number, loaded) = (charter.name.clone(), location.number, loaded.map(Box::new));
+        self.shared.shards[shard].ask(|done| Message::Open { location, charter: charter.clone(), loaded, done });
+        self.shared.routes.insert(name.clone(), shard);
+        self.domains.insert(name, Registered { number, shard, charter });
+    }
+}
+
+fn refusal(action: &str, name: &str, cause: &store::Error) -> Error {
+    error!(domain = name, %cause, "cannot {action} a domain");
+    let kind = if cause.is_disk_full() { Limit } else { Unavailable };
+    kind.because(format_args!("cannot {action} domain {name}; ask again once this is put right: {cause}"))
+}

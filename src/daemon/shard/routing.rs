@@ -1,0 +1,80 @@
+//! Takes each request to where it is answered.
+
+use super::Shard;
+use crate::daemon::mailbox::{ControlMessage, Message, Responder};
+use crate::daemon::shared::no_such_domain;
+use crate::domain::{Call, ConnectionId};
+use crate::protocol::{DaemonRequest, DomainRequest, Request};
+
+const CONTROL_LIVES: &str = "the control thread lasts as long as the process";
+
+impl Shard {
+    /// Starts the requests that a connection has sent, as far as its window allows.
+    pub(super) fn read_requests(&mut self, id: ConnectionId) {
+        while let Some(connection) = self.connections.touch(id)
+            && let Some((call, request)) = connection.next_request()
+        {
+            let Self { env, tenants, .. } = self;
+            match request {
+                Ok(Request::Domain(request)) => {
+                    let local = tenants.number_of(request.domain());
+                    let shard = local.map(|_| env.shard).or_else(|| env.shared.routes.shard_of(request.domain()));
+                    let Some(shard) = shard else {
+                        connection.respond(call, Err(no_such_domain(request.domain())).into());
+                        continue;
+                    };
+                    // A connection lives on the shard of its first domain, and so most cross no thread.
+                    let migrates = shard != env.shard && connection.can_migrate();
+                    if !connection.shards_visited.contains(&shard) {
+                        connection.shards_visited.push(shard);
+                    }
+                    if migrates && let Some(connection) = self.connections.remove(id) {
+                        env.shared.shards[shard].send(Message::Adopt(connection, Some((call, request))));
+                    } else if shard == env.shard {
+                        self.handle(local, call, request, shard);
+                    } else {
+                        env.shared.shards[shard].send(Message::Request { call, request, home: env.shard });
+                    }
+                }
+                // Answered here, so that it shows a live daemon even while the control thread waits for a disk.
+                Ok(Request::Daemon(DaemonRequest::DaemonStatus(_))) => {
+                    connection.respond(call, Ok(env.shared.status.clone().into()).into());
+                }
+                Ok(Request::Daemon(request)) => {
+                    (connection.has_used_control, connection.awaits_control) = (true, true);
+                    let home = env.shared.shards[env.shard].clone();
+                    let (caller, responder) = (connection.caller.clone(), Responder { home, call, is_from_control: true });
+                    env.shared.control.send(ControlMessage::Request { caller, request, responder }).expect(CONTROL_LIVES);
+                }
+                Err(error) => connection.respond(call, Err(error).into()),
+            }
+        }
+    }
+
+    /// Gives a request to this shard's domain of that `number`, for a connection that lives on shard `home`.
+    pub(super) fn handle(&mut self, number: Option<u64>, call: Call, request: DomainRequest, home: usize) {
+        let Self { env, tenants, connections, .. } = self;
+        let Some(number) = number else {
+            return connections.deliver(home, call, Err(no_such_domain(request.domain())), env);
+        };
+        let tenant = tenants.touch(number);
+        tenant.handle(call, request, home, env);
+        // At once, so that a connection's unread replies hold back its next request.
+        tenant.take_answers(env, |home, call, answer| connections.deliver(home, call, answer, env));
+    }
+
+    pub(super) fn close(&mut self, id: ConnectionId) {
+        let Some(connection) = self.connections.remove(id) else { return };
+        connection.shut_down();
+        for &shard in &connection.shards_visited {
+            if shard == self.env.shard {
+                self.tenants.disconnect(id, &self.env);
+            } else {
+                self.env.shared.shards[shard].send(Message::Disconnected(id));
+            }
+        }
+        if connection.has_used_control {
+            self.env.shared.control.send(ControlMessage::Disconnected(id)).expect(CONTROL_LIVES);
+        }
+    }
+}

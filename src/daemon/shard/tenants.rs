@@ -1,0 +1,105 @@
+//! A shard's domains, and which of them need attention.
+
+use std::collections::BTreeSet;
+
+use hashbrown::HashMap;
+
+use super::connections::Connections;
+use crate::daemon::tenant::{Env, Tenant};
+use crate::domain::ConnectionId;
+use crate::protocol::Text;
+
+struct Entry {
+    tenant: Box<Tenant>,
+    is_active: bool,
+    /// Its place in `alarms`.
+    alarm_ms: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Tenants {
+    entries: HashMap<u64, Entry>,
+    numbers: HashMap<Text, u64>,
+    /// Those to which something has happened in this turn.
+    active: Vec<u64>,
+    /// Each at or before its domain's next deadline. Only ever moved forward, so a busy domain leaves it alone.
+    alarms: BTreeSet<(u64, u64)>,
+}
+
+impl Tenants {
+    pub fn insert(&mut self, number: u64, tenant: Tenant) {
+        self.numbers.insert(tenant.name().clone(), number);
+        self.entries.insert(number, Entry { tenant: Box::new(tenant), is_active: true, alarm_ms: None });
+        self.active.push(number);
+    }
+
+    pub fn remove(&mut self, number: u64) -> Box<Tenant> {
+        let Entry { tenant, alarm_ms, .. } = self.entries.remove(&number).expect("a domain is forgotten once");
+        self.numbers.remove(tenant.name());
+        self.active.retain(|&active| active != number);
+        if let Some(alarm_ms) = alarm_ms {
+            self.alarms.remove(&(alarm_ms, number));
+        }
+        tenant
+    }
+
+    pub fn number_of(&self, name: &str) -> Option<u64> {
+        self.numbers.get(name).copied()
+    }
+
+    /// Gives a domain for changing, and makes it active.
+    pub fn touch(&mut self, number: u64) -> &mut Tenant {
+        let entry = self.entries.get_mut(&number).expect("a domain outlasts its jobs");
+        if !std::mem::replace(&mut entry.is_active, true) {
+            self.active.push(number);
+        }
+        &mut entry.tenant
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Tenant> {
+        self.entries.values().map(|entry| &*entry.tenant)
+    }
+
+    /// Makes active those for which `change` returns true.
+    pub fn change_each(&mut self, mut change: impl FnMut(&mut Tenant) -> bool) {
+        for (number, entry) in &mut self.entries {
+            if change(&mut entry.tenant) && !std::mem::replace(&mut entry.is_active, true) {
+                self.active.push(*number);
+            }
+        }
+    }
+
+    pub fn disconnect(&mut self, connection: ConnectionId, env: &Env) {
+        self.change_each(|tenant| tenant.disconnect(connection, env));
+    }
+
+    pub fn has_active(&self) -> bool {
+        !self.active.is_empty()
+    }
+
+    pub fn next_deadline_ms(&self) -> Option<u64> {
+        self.alarms.first().map(|alarm| alarm.0)
+    }
+
+    /// Advances the active domains and those whose time has come, and passes on their answers.
+    pub fn advance(&mut self, connections: &mut Connections, env: &mut Env) {
+        while self.next_deadline_ms().is_some_and(|alarm_ms| alarm_ms <= env.now.monotonic_ms)
+            && let Some((_, number)) = self.alarms.pop_first()
+        {
+            self.touch(number);
+            self.entries.entry(number).and_modify(|entry| entry.alarm_ms = None);
+        }
+        for number in self.active.drain(..) {
+            let entry = self.entries.get_mut(&number).expect("only domains that exist are active");
+            entry.is_active = false;
+            let deadline_ms = entry.tenant.advance(env);
+            entry.tenant.take_answers(env, |home, call, answer| connections.deliver(home, call, answer, env));
+            if let Some(deadline_ms) = deadline_ms.filter(|&due| entry.alarm_ms.is_none_or(|set| due < set)) {
+                if let Some(later_ms) = entry.alarm_ms.replace(deadline_ms) {
+                    self.alarms.remove(&(later_ms, number));
+                }
+                self.alarms.insert((deadline_ms, number));
+            }
+        }
+    }
+}

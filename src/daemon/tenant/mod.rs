@@ -1,0 +1,213 @@
+//! A domain on its shard, through service, storage failures, recovery and deletion.
+
+mod env;
+mod errands;
+mod parking;
+mod service;
+mod upkeep;
+mod writer;
+
+use std::io;
+use std::sync::Arc;
+
+use crossbeam::channel::Sender;
+use hashbrown::HashMap;
+use kernel_iface::engine::Write;
+use tracing::{error, info};
+
+pub use env::{ENGINE_WORKS, Env};
+
+use super::loading::{Loaded, nonce};
+use super::mailbox::{Job, Responder};
+use crate::domain::{Call, Charter, ConnectionId};
+use crate::protocol::{Answer, DomainInfo, DomainRequest, Error, ErrorKind, Text};
+use crate::store::{DomainFiles, Location, Position};
+use service::{Failure, Service};
+
+const RECOVERY_RETRY_MS: u64 = 1_000;
+
+enum State {
+    Serving(Box<Service>),
+    Down(Outage),
+}
+
+struct Outage {
+    /// The answer to every request.
+    error: Error,
+    /// Work that is under way. A write that timed out may still land, so nothing happens until there is none.
+    jobs: usize,
+    high_water_marks: (u64, u64),
+    plan: Plan,
+}
+
+enum Plan {
+    Recover { at_ms: u64 },
+    /// With who waits for the jobs to end.
+    StayDown(Option<Sender<(u64, u64)>>),
+}
+
+pub struct Tenant {
+    location: Location,
+    charter: Charter,
+    state: State,
+    /// The open connections that have sent a request here, each with the shard on which it lives.
+    visitors: HashMap<ConnectionId, usize>,
+    /// Those that do not come from a domain in service.
+    answers: Vec<(Call, Answer)>,
+}
+
+impl Tenant {
+    /// Without `loaded` it recovers first.
+    pub fn new(location: Location, charter: Charter, loaded: Option<Box<Loaded>>, env: &Env) -> Self {
+        let state = match loaded {
+            Some(loaded) => State::Serving(Box::new(Service::start(location.number, *loaded, env))),
+            None => {
+                let error = ErrorKind::Unavailable.because(format_args!("domain {} is being loaded", charter.name));
+                State::Down(Outage { error, jobs: 0, high_water_marks: (0, 0), plan: Plan::Recover { at_ms: 0 } })
+            }
+        };
+        Self { location, charter, state, visitors: HashMap::new(), answers: Vec::new() }
+    }
+
+    pub fn name(&self) -> &Text {
+        &self.charter.name
+    }
+
+    pub fn handle(&mut self, call: Call, request: DomainRequest, home: usize, env: &Env) {
+        self.visitors.insert(call.connection, home);
+        match &mut self.state {
+            State::Serving(service) => service.handle(call, request, env),
+            State::Down(outage) => self.answers.push((call, Err(outage.error.clone()))),
+        }
+    }
+
+    /// Returns whether the connection has been here.
+    pub fn disconnect(&mut self, connection: ConnectionId, env: &Env) -> bool {
+        let has_visited = self.visitors.remove(&connection).is_some();
+        if has_visited && let State::Serving(service) = &mut self.state {
+            service.disconnect(connection, env);
+        }
+        has_visited
+    }
+
+    /// Gives `deliver` each answer that is ready, with the shard of its connection.
+    pub fn take_answers(&mut self, env: &Env, mut deliver: impl FnMut(usize, Call, Answer)) {
+        let mut deliver = |(call, answer): (Call, Answer)| {
+            if let Some(&home) = self.visitors.get(&call.connection) {
+                deliver(home, call, answer);
+            }
+        };
+        self.answers.drain(..).for_each(&mut deliver);
+        let State::Serving(service) = &mut self.state else { return };
+        service.domain.take_replies().for_each(deliver);
+        for (call, errand) in service.domain.take_errands() {
+            let Some(&home) = self.visitors.get(&call.connection) else { continue };
+            let responder = Responder { home: env.shared.shards[home].clone(), call, is_from_control: false };
+            errands::run(errand, responder, &service.upkeep.files, &service.writer.log, env);
+        }
+    }
+
+    pub fn written(&mut self, write: Write, result: io::Result<()>, env: &mut Env) {
+        match &mut self.state {
+            State::Serving(service) => service.written(write, result, env).unwrap_or_else(|failure| self.fail(&failure, env)),
+            State::Down(outage) => outage.jobs -= 1,
+        }
+    }
+
+    pub fn finished(&mut self, job: Job, env: &Env) {
+        let outage = match &mut self.state {
+            State::Serving(service) => return service.finished(job, env).unwrap_or_else(|failure| self.fail(&failure, env)),
+            State::Down(outage) => outage,
+        };
+        outage.jobs -= 1;
+        let (Job::Recovery(result), Plan::Recover { at_ms }) = (job, &mut outage.plan) else { return };
+        match result {
+            Ok(loaded) => {
+                info!(domain = %self.charter.name, "recovered from what is stored");
+                self.state = State::Serving(Box::new(Service::start(self.location.number, *loaded, env)));
+            }
+            Err(cause) => {
+                let error = unavailable(&self.charter, &cause.into());
+                if error != outage.error {
+                    error!("{}", error.message);
+                }
+                (outage.error, *at_ms) = (error, env.now.monotonic_ms + RECOVERY_RETRY_MS);
+            }
+        }
+    }
+
+    /// Does all that is due, and says when it must be called again at the latest.
+    pub fn advance(&mut self, env: &mut Env) -> Option<u64> {
+        if let State::Serving(service) = &mut self.state {
+            match service.advance(env) {
+                Ok(()) => return service.next_deadline_ms(),
+                Err(failure) => self.fail(&failure, env),
+            }
+        }
+        let State::Down(outage @ Outage { jobs: 0, .. }) = &mut self.state else { return None };
+        match &mut outage.plan {
+            Plan::Recover { at_ms } if env.now.monotonic_ms < *at_ms => return Some(*at_ms),
+            Plan::Recover { .. } => {
+                outage.jobs += 1;
+                let (location, direct) = (self.location.clone(), env.shared.status.io.direct);
+                env.delegate(&env.shared.upkeep_pool, location.number, move || {
+                    let recovered = location.recover(nonce());
+                    Job::Recovery(recovered.and_then(|recovered| Loaded::new(recovered, direct)).map(Box::new))
+                });
+            }
+            Plan::StayDown(waiter) => _ = waiter.take().map(|waiter| waiter.send(outage.high_water_marks)),
+        }
+        None
+    }
+
+    pub fn is_all_stored(&self) -> bool {
+        !matches!(&self.state, State::Serving(service) if !service.is_all_stored())
+    }
+
+    /// Its files and the end of its log, if it is in service.
+    pub fn log_end(&self) -> Option<(Arc<DomainFiles>, Position)> {
+        let State::Serving(service) = &self.state else { return None };
+        Some((service.upkeep.files.clone(), service.writer.log.tail().position))
+    }
+
+    /// Ends its service for good. `waiter` gets its highest index and generation once nothing writes to it.
+    pub fn close(&mut self, reason: &str, waiter: Option<Sender<(u64, u64)>>, env: &Env) {
+        let error = ErrorKind::Unavailable.because(format_args!("domain {} is closed: {reason}", self.charter.name));
+        self.go_down(error, Plan::StayDown(waiter), env);
+    }
+
+    pub fn describe(&self, uid: u32, shard: usize) -> Option<DomainInfo> {
+        let mut info = match &self.state {
+            State::Serving(service) => {
+                let mut info = service.domain.describe(uid)?;
+                info.usage.disk_bytes = service.upkeep.files.bytes();
+                info
+            }
+            State::Down(_) => self.charter.is_administered_by(uid).then(|| self.charter.info())?,
+        };
+        info.shard = shard;
+        Some(info)
+    }
+
+    fn fail(&mut self, failure: &Failure, env: &Env) {
+        let error = unavailable(&self.charter, failure);
+        error!("{}", error.message);
+        self.go_down(error, Plan::Recover { at_ms: env.now.monotonic_ms + RECOVERY_RETRY_MS }, env);
+    }
+
+    fn go_down(&mut self, error: Error, plan: Plan, env: &Env) {
+        let (jobs, high_water_marks) = match &self.state {
+            State::Serving(service) => (service.jobs(), service.domain.high_water_marks()),
+            State::Down(outage) => (outage.jobs, outage.high_water_marks),
+        };
+        let outage = Outage { error: error.clone(), jobs, high_water_marks, plan };
+        if let State::Serving(service) = std::mem::replace(&mut self.state, State::Down(outage)) {
+            self.answers.extend(service.close(&error, env));
+        }
+    }
+}
+
+fn unavailable(charter: &Charter, failure: &Failure) -> Error {
+    let name = &charter.name;
+    ErrorKind::Unavailable.because(format_args!("domain {name} is down until it has recovered from what is stored: {failure}"))
+}

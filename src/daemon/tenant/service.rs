@@ -1,0 +1,161 @@
+//! A domain while it is served: the pure core, and what stores its batches.
+
+use std::io;
+
+use kernel_iface::engine::Write;
+
+use super::env::Env;
+use super::parking::Parking;
+use super::upkeep::Upkeep;
+use super::writer::Writer;
+use crate::daemon::budget::Share;
+use crate::daemon::loading::{Loaded, random};
+use crate::daemon::mailbox::Job;
+use crate::domain::{Call, ConnectionId, Domain, Room};
+use crate::protocol::{Answer, DomainRequest, Error};
+use crate::store::Recovered;
+
+/// The end of the log that commits may not use: it is for owner changes, settling and retiring on a full disk.
+const RESERVE_BYTES: u64 = 512 << 10;
+/// Other shards learn of a domain's footprint once it has changed by this much.
+const FOOTPRINT_STEP_BYTES: u64 = 64 << 10;
+
+/// Why the domain can no longer tell what is stored.
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("a write to its log failed: {0}")]
+    Write(io::Error),
+    #[error("its disk did not answer in time (`write_timeout_ms` in the config)")]
+    Timeout,
+    #[error(transparent)]
+    Store(#[from] crate::store::Error),
+}
+
+pub struct Service {
+    pub domain: Domain,
+    pub writer: Writer,
+    pub upkeep: Upkeep,
+    parking: Parking,
+    memory: Share,
+}
+
+impl Service {
+    pub fn start(number: u64, loaded: Loaded, env: &Env) -> Self {
+        let Recovered { files, facts, log, checkpoint_bytes, checkpointed_length } = loaded.recovered;
+        let domain = Domain::start(facts, env.shared.config.domain, random(), env.now);
+        Self {
+            memory: env.shared.memory.share(domain.footprint_bytes()),
+            writer: Writer::new(number, log, loaded.mode, loaded.open_segments),
+            upkeep: Upkeep::new(number, files, checkpoint_bytes, checkpointed_length),
+            parking: Parking::default(),
+            domain,
+        }
+    }
+
+    pub fn handle(&mut self, call: Call, request: DomainRequest, env: &Env) {
+        let (wanted, room) = (self.domain.log_bytes_wanted(&request), self.measure_room(env));
+        let is_behind_others = self.parking.holds_any_of(call.connection) || (wanted > 0 && !self.parking.is_empty());
+        if is_behind_others || self.must_wait(wanted, room, env) {
+            self.parking.push(call, request);
+        } else {
+            self.domain.handle(call, request, env.now);
+        }
+    }
+
+    pub fn disconnect(&mut self, connection: ConnectionId, env: &Env) {
+        self.parking.disconnect(connection);
+        self.measure_room(env);
+        self.domain.disconnect(connection, env.now);
+    }
+
+    pub fn written(&mut self, write: Write, result: io::Result<()>, env: &mut Env) -> Result<(), Failure> {
+        result.inspect_err(|_| self.writer.abandon()).map_err(Failure::Write)?;
+        if let Some(batch) = self.writer.written(write, env) {
+            self.measure_room(env);
+            self.domain.stored(batch, env.now);
+        }
+        Ok(())
+    }
+
+    pub fn finished(&mut self, job: Job, env: &Env) -> Result<(), Failure> {
+        match job {
+            Job::Segment(Ok((segment, file))) => {
+                self.upkeep.grown();
+                self.writer.add_segment(segment, file?);
+            }
+            Job::Segment(Err(error)) => self.upkeep.growth_failed(&error, env),
+            Job::Checkpoint(result) => self.upkeep.checkpointed(result, env),
+            Job::Recovery(_) => unreachable!("a domain is served only after its recovery"),
+        }
+        Ok(())
+    }
+
+    /// Does all that the turn's requests and completions have made due.
+    pub fn advance(&mut self, env: &mut Env) -> Result<(), Failure> {
+        if self.disk_deadline_ms().is_some_and(|deadline_ms| deadline_ms <= env.now.monotonic_ms) {
+            return Err(Failure::Timeout);
+        }
+        let room = self.measure_room(env);
+        while self.parking.first().is_some_and(|first| !self.must_wait(self.domain.log_bytes_wanted(first), room, env))
+            && let Some((call, request)) = self.parking.pop()
+        {
+            self.domain.handle(call, request, env.now);
+        }
+        self.domain.tick(env.now);
+        self.upkeep.checkpoint(&mut self.domain, &mut self.writer, env);
+        if let Some(batch) = self.domain.take_batch() {
+            self.writer.write(batch, env);
+        }
+        self.upkeep.grow(&self.writer, !self.parking.is_empty(), env);
+        let footprint = self.domain.footprint_bytes();
+        if footprint.abs_diff(self.memory.amount()) >= FOOTPRINT_STEP_BYTES {
+            self.memory.set(footprint);
+        }
+        Ok(())
+    }
+
+    pub fn next_deadline_ms(&self) -> Option<u64> {
+        self.domain.next_deadline_ms().into_iter().chain(self.disk_deadline_ms()).min()
+    }
+
+    pub fn is_all_stored(&self) -> bool {
+        self.writer.deadline_ms().is_none() && self.parking.is_empty()
+    }
+
+    /// The writes and other work under way. Each will still be reported after `close`.
+    pub fn jobs(&self) -> usize {
+        usize::from(self.writer.deadline_ms().is_some()) + self.upkeep.jobs()
+    }
+
+    /// Returns an answer for everybody who still waits.
+    pub fn close(mut self, error: &Error, env: &Env) -> Vec<(Call, Answer)> {
+        self.upkeep.files.cancel();
+        let (mut answers, facts) = self.domain.close(error);
+        answers.extend(std::iter::from_fn(|| self.parking.pop()).map(|(call, _)| (call, Err(error.clone()))));
+        // Freeing a large domain takes seconds.
+        let remains = (facts, self.upkeep, self.memory);
+        env.shared.upkeep_pool.run(move || drop(remains));
+        answers
+    }
+
+    fn disk_deadline_ms(&self) -> Option<u64> {
+        self.writer.deadline_ms().into_iter().chain(self.upkeep.deadline_ms()).min()
+    }
+
+    /// Whether a request that adds `wanted` bytes to the log would be refused now, and may not be soon.
+    fn must_wait(&self, wanted: u64, room: Room, env: &Env) -> bool {
+        wanted > 0 && self.domain.pending_bytes() + wanted > room.log_bytes && !self.upkeep.is_disk_full(env)
+    }
+
+    /// Tells the core what it may use. It must be called before anything that can decide.
+    fn measure_room(&mut self, env: &Env) -> Room {
+        let log_bytes_with_reserve = self.writer.room();
+        let room = Room {
+            footprint_bytes: self.memory.ceiling(env.shared.config.memory_bytes),
+            log_bytes: log_bytes_with_reserve.saturating_sub(RESERVE_BYTES),
+            log_bytes_with_reserve,
+        };
+        self.domain.set_room(room);
+        room
+    }
+}

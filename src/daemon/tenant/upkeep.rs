@@ -1,0 +1,136 @@
+//! Decides when a domain's log needs another segment, and when it is time for a checkpoint.
+
+use std::sync::Arc;
+
+use tracing::{debug, warn};
+
+use super::env::Env;
+use super::writer::Writer;
+use crate::daemon::loading::open_segment;
+use crate::daemon::mailbox::Job;
+use crate::domain::{Domain, Image};
+use crate::store::{self, DomainFiles};
+
+/// How long a disk that could not take a segment counts as full.
+const GROWTH_RETRY_MS: u64 = 250;
+const CHECKPOINT_RETRY_MS: u64 = 5_000;
+/// On a full disk, a checkpoint is worth a try if it could free this much.
+const RELIEF_BYTES_MIN: u64 = 2 << 20;
+
+enum Growth {
+    Idle,
+    Growing { deadline_ms: u64 },
+    Refused { until_ms: u64 },
+}
+
+enum Checkpointing {
+    Idle { not_before_ms: u64 },
+    /// Until its records are flushed.
+    Waiting(Box<Image>),
+    Storing { log_length: u64 },
+}
+
+pub struct Upkeep {
+    pub files: Arc<DomainFiles>,
+    number: u64,
+    growth: Growth,
+    has_warned: bool,
+    checkpointing: Checkpointing,
+    checkpoint_bytes: u64,
+    /// The log's length at the last checkpoint.
+    checkpointed_length: u64,
+}
+
+impl Upkeep {
+    pub fn new(number: u64, files: DomainFiles, checkpoint_bytes: u64, checkpointed_length: u64) -> Self {
+        Self {
+            files: Arc::new(files),
+            number,
+            growth: Growth::Idle,
+            has_warned: false,
+            checkpointing: Checkpointing::Idle { not_before_ms: 0 },
+            checkpoint_bytes,
+            checkpointed_length,
+        }
+    }
+
+    /// Whether there is no use in waiting for the log to grow.
+    pub fn is_disk_full(&self, env: &Env) -> bool {
+        matches!(self.growth, Growth::Refused { until_ms } if env.now.monotonic_ms < until_ms)
+    }
+
+    pub fn deadline_ms(&self) -> Option<u64> {
+        if let Growth::Growing { deadline_ms } = self.growth { Some(deadline_ms) } else { None }
+    }
+
+    pub fn jobs(&self) -> usize {
+        usize::from(self.deadline_ms().is_some()) + usize::from(matches!(self.checkpointing, Checkpointing::Storing { .. }))
+    }
+
+    /// Adds a segment well before the log is full, or now if `is_awaited`.
+    pub fn grow(&mut self, writer: &Writer, is_awaited: bool, env: &Env) {
+        let is_low = writer.log.segments().last().is_none_or(|last| writer.room() < last.bytes() / 4 * 3);
+        if !(is_low || is_awaited) || self.deadline_ms().is_some() || self.is_disk_full(env) {
+            return;
+        }
+        self.growth = Growth::Growing { deadline_ms: env.disk_deadline_ms() };
+        let (files, mode) = (self.files.clone(), writer.mode);
+        env.delegate(&env.shared.segment_pool, self.number, move || {
+            Job::Segment(files.add_segment().map(|segment| (segment, open_segment(&files, segment, mode))))
+        });
+    }
+
+    pub fn grown(&mut self) {
+        (self.growth, self.has_warned) = (Growth::Idle, false);
+    }
+
+    pub fn growth_failed(&mut self, error: &store::Error, env: &Env) {
+        if !std::mem::replace(&mut self.has_warned, true) {
+            warn!(%error, "the log cannot grow; commits that need the room are refused until it can");
+        }
+        self.growth = Growth::Refused { until_ms: env.now.monotonic_ms + GROWTH_RETRY_MS };
+    }
+
+    pub fn checkpoint(&mut self, domain: &mut Domain, writer: &mut Writer, env: &Env) {
+        let (log, spacing) = (&mut writer.log, env.shared.config.checkpoint_bytes.get());
+        let is_disk_full = self.is_disk_full(env);
+        // In step with the image, so that checkpoints take a bounded share of the disk's time.
+        let mut due = spacing.max(self.checkpoint_bytes / 2);
+        if is_disk_full {
+            due = due.min(RELIEF_BYTES_MIN + 2 * self.checkpoint_bytes);
+        }
+        if let Checkpointing::Idle { not_before_ms } = self.checkpointing
+            && log.length() - self.checkpointed_length >= due
+            && not_before_ms <= env.now.monotonic_ms
+            && let Some(image) = domain.begin_checkpoint()
+        {
+            self.checkpointing = Checkpointing::Waiting(Box::new(image));
+        }
+        if matches!(&self.checkpointing, Checkpointing::Waiting(image) if image.index <= domain.visible())
+            && let Checkpointing::Waiting(image) =
+                std::mem::replace(&mut self.checkpointing, Checkpointing::Storing { log_length: log.length() })
+        {
+            let start = log.start_after(image.index, domain.history_floor(), if is_disk_full { 0 } else { spacing });
+            log.forget_before(start);
+            let files = self.files.clone();
+            let store = move || Job::Checkpoint(files.store_checkpoint(&image, start));
+            env.delegate(&env.shared.upkeep_pool, self.number, store);
+        }
+    }
+
+    pub fn checkpointed(&mut self, result: Result<u64, store::Error>, env: &Env) {
+        let Checkpointing::Storing { log_length } = self.checkpointing else { unreachable!("one was being stored") };
+        let mut not_before_ms = 0;
+        match result {
+            Ok(bytes) => {
+                debug!(directory = ?self.files.path(), bytes, "stored a checkpoint");
+                (self.checkpoint_bytes, self.checkpointed_length) = (bytes, log_length);
+            }
+            Err(error) => {
+                warn!(%error, "a checkpoint failed; the log is kept, and it will be tried again");
+                not_before_ms = env.now.monotonic_ms + CHECKPOINT_RETRY_MS;
+            }
+        }
+        self.checkpointing = Checkpointing::Idle { not_before_ms };
+    }
+}
