@@ -8,9 +8,18 @@ pub mod client;
 pub mod bench;
 #[cfg(feature = "daemon")]
 #[doc(hidden)]
+pub mod cli;
+#[cfg(feature = "daemon")]
+#[doc(hidden)]
+pub mod daemon;
+#[cfg(feature = "daemon")]
+#[doc(hidden)]
 pub mod domain;
 #[cfg(feature = "daemon")]
 #[doc(hidden)]
 pub mod flows;
 #[doc(hidden)]
 pub mod protocol;
+#[cfg(feature = "daemon")]
+#[doc(hidden)]
+pub mod store;

@@ -2,7 +2,10 @@
 
 #![allow(unsafe_code)]
 
+pub mod aligned;
 pub mod cpu_mask;
+pub mod engine;
+pub mod log_file;
 pub mod partition;
 pub mod process;
 pub mod thread_user;

@@ -31,14 +31,21 @@ pub struct StoreArgs {
 
 impl StoreArgs {
     pub fn path(self) -> anyhow::Result<PathBuf> {
-        self.data.or_else(paths::own_data).context("this user has no home directory; name the store with --data")
+        self.data
+            .or_else(paths::own_data)
+            .context("this user has no home directory; name the store with --data")
     }
 }
 
 pub fn run(args: Args, global: &super::Global) -> anyhow::Result<()> {
-    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).with_env_var("SMPDC_LOG");
+    let filter =
+        EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).with_env_var("SMPDC_LOG");
     let logger = tracing_subscriber::fmt().with_env_filter(filter.from_env_lossy()).with_target(false);
-    logger.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal()).log_internal_errors(false).init();
+    logger
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .log_internal_errors(false)
+        .init();
     let socket = global.socket.clone().or_else(paths::own_socket);
     daemon::serve(Options {
         data: args.store.path()?,

@@ -67,8 +67,10 @@ impl Acceptor {
         }
         self.accepted += 1;
         let (connection, socket) = (ConnectionId(self.accepted), Arc::new(socket));
-        let caller = Caller { connection, uid, socket, accepted: ticks_since_boot(), _seat: self.seats.share(1) };
-        let shard = usize::try_from(self.accepted % self.shared.shards.len() as u64).expect("it is below a length");
+        let caller =
+            Caller { connection, uid, socket, accepted: ticks_since_boot(), _seat: self.seats.share(1) };
+        let shard =
+            usize::try_from(self.accepted % self.shared.shards.len() as u64).expect("it is below a length");
         self.shared.shards[shard].send(Message::Adopt(Box::new(Connection::new(caller)), None));
         Ok(())
     }

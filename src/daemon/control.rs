@@ -19,7 +19,9 @@ impl Control {
     pub fn run(mut self, messages: &Receiver<ControlMessage>) {
         for message in messages {
             match message {
-                ControlMessage::Request { caller, request, responder } => self.handle(&caller, request, responder),
+                ControlMessage::Request { caller, request, responder } => {
+                    self.handle(&caller, request, responder)
+                }
                 ControlMessage::Disconnected(connection) => tracing::trace!(?connection, "closed"),
             }
         }

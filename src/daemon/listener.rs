@@ -26,16 +26,25 @@ pub struct SocketFile {
 /// Replaces a dead socket and nothing else. It changes the umask for a moment, so no other thread may make files.
 pub fn bind(path: &Path, mode: u32) -> anyhow::Result<(UnixListener, SocketFile)> {
     let bytes = path.as_os_str().len();
-    ensure!(bytes <= PATH_BYTES_MAX, "the socket's path has {bytes} bytes, and Linux allows {PATH_BYTES_MAX}: {path:?}");
+    ensure!(
+        bytes <= PATH_BYTES_MAX,
+        "the socket's path has {bytes} bytes, and Linux allows {PATH_BYTES_MAX}: {path:?}"
+    );
     let directory = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
-    DirBuilder::new().recursive(true).mode(0o755).create(directory).with_context(|| format!("cannot create {directory:?}"))?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o755)
+        .create(directory)
+        .with_context(|| format!("cannot create {directory:?}"))?;
     let started = Instant::now();
     loop {
         // Two starters take turns, or one could remove the socket that the other has just made.
         let turn = File::open(directory).with_context(|| format!("cannot open {directory:?}"))?;
         let obstacle = match turn.try_lock() {
             Err(fs::TryLockError::WouldBlock) => "another program keeps its directory locked",
-            _ if !clear(path).with_context(|| format!("cannot listen on {path:?}"))? => "another daemon listens there",
+            _ if !clear(path).with_context(|| format!("cannot listen on {path:?}"))? => {
+                "another daemon listens there"
+            }
             _ => return bind_fresh(path, mode).with_context(|| format!("cannot listen on {path:?}")),
         };
         drop(turn);
@@ -55,7 +64,12 @@ fn clear(path: &Path) -> anyhow::Result<bool> {
         _ => {}
     }
     // Not blocking, since a stopped daemon's backlog may be full.
-    let probe = socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC, None)?;
+    let probe = socket(
+        AddressFamily::Unix,
+        SockType::Stream,
+        SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC,
+        None,
+    )?;
     match connect(probe.as_raw_fd(), &UnixAddr::new(path)?) {
         Ok(()) | Err(Errno::EAGAIN) => Ok(false),
         Err(Errno::ECONNREFUSED) => Ok(fs::remove_file(path).map(|()| true)?),

@@ -24,7 +24,8 @@ impl Loaded {
             _ => WriteMode::Synchronous,
         };
         recovered.files.tidy()?;
-        let open_segments = recovered.log.segments().map(|segment| open_segment(&recovered.files, segment, mode));
+        let open_segments =
+            recovered.log.segments().map(|segment| open_segment(&recovered.files, segment, mode));
         Ok(Self { open_segments: open_segments.collect::<Result<_, _>>()?, recovered, mode })
     }
 }

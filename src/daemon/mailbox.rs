@@ -14,21 +14,45 @@ use crate::domain::{Call, Charter, ConnectionId};
 use crate::protocol::{DaemonRequest, DomainInfo, DomainRequest};
 use crate::store::{self, DomainFiles, Location, Position, Segment};
 
-#[expect(clippy::large_enum_variant, reason = "the largest message is the one that must be fast")]
 pub enum Message {
     /// A new connection, or one that moves here with its first request for a domain.
     Adopt(Box<Connection>, Option<(Call, DomainRequest)>),
     /// From a connection that lives on shard `home`.
-    Request { call: Call, request: DomainRequest, home: usize },
-    Response { call: Call, response: Response, is_from_control: bool },
+    Request {
+        call: Call,
+        request: DomainRequest,
+        home: usize,
+    },
+    Response {
+        call: Call,
+        response: Response,
+        is_from_control: bool,
+    },
     Disconnected(ConnectionId),
 
-    Open { location: Location, charter: Charter, loaded: Option<Box<Loaded>>, done: Sender<()> },
+    Open {
+        location: Location,
+        charter: Charter,
+        loaded: Option<Box<Loaded>>,
+        done: Sender<()>,
+    },
     /// Ends a domain's service. The answer, its highest index and generation, comes once nothing writes to it.
-    Close { number: u64, done: Sender<(u64, u64)> },
-    Forget { number: u64, done: Sender<()> },
-    Describe { uid: u32, done: Sender<Vec<DomainInfo>> },
-    Finished { number: u64, job: Job },
+    Close {
+        number: u64,
+        done: Sender<(u64, u64)>,
+    },
+    Forget {
+        number: u64,
+        done: Sender<()>,
+    },
+    Describe {
+        uid: u32,
+        done: Sender<Vec<DomainInfo>>,
+    },
+    Finished {
+        number: u64,
+        job: Job,
+    },
 
     /// Takes no more requests, and says whether every decision is stored.
     Drain(Sender<bool>),
@@ -48,7 +72,11 @@ pub enum Job {
 }
 
 pub enum ControlMessage {
-    Request { caller: Arc<Caller>, request: DaemonRequest, responder: Responder },
+    Request {
+        caller: Arc<Caller>,
+        request: DaemonRequest,
+        responder: Responder,
+    },
     /// Only of connections that have sent a request here.
     Disconnected(ConnectionId),
 }
@@ -68,7 +96,8 @@ pub struct Inbox {
 }
 
 pub fn mailbox() -> io::Result<(Mailbox, Inbox)> {
-    let ((sender, receiver), doorbell, is_asleep) = (unbounded(), Doorbell::new()?, Arc::<AtomicBool>::default());
+    let ((sender, receiver), doorbell, is_asleep) =
+        (unbounded(), Doorbell::new()?, Arc::<AtomicBool>::default());
     let mailbox = Mailbox { messages: sender, doorbell: doorbell.clone(), is_asleep: is_asleep.clone() };
     Ok((mailbox, Inbox { messages: receiver, doorbell, is_asleep }))
 }

@@ -60,9 +60,11 @@ pub fn serve(options: Options) -> anyhow::Result<()> {
     let (shared, control_messages) = startup::start_shards(config, &data, &store, &lock)?;
     let registry = Registry::recover(store, shared.clone())?;
 
-    let (io, cpus) = (&shared.status.io, shared.status.shards.iter().map(|shard| shard.cpu).collect::<Vec<_>>());
+    let (io, cpus) =
+        (&shared.status.io, shared.status.shards.iter().map(|shard| shard.cpu).collect::<Vec<_>>());
     info!(?socket, ?data, domains = registry.count(), engine = %io.engine, direct = io.direct, ?cpus, "serving");
-    let (control, acceptor) = (Control { shared: shared.clone(), registry }, Acceptor::new(shared.clone(), descriptors));
+    let (control, acceptor) =
+        (Control { shared: shared.clone(), registry }, Acceptor::new(shared.clone(), descriptors));
     thread::Builder::new().name("control".into()).spawn(move || control.run(&control_messages))?;
     thread::Builder::new().name("acceptor".into()).spawn(move || acceptor.run(&listener))?;
 
@@ -88,7 +90,9 @@ fn stop(shared: &Shared) {
 fn wait_for_shards(shared: &Shared, question: fn(Sender<bool>) -> Message, patience: Duration) {
     let started = Instant::now();
     // Each round asks every shard, since asking is also what tells it to stop.
-    while shared.shards.iter().filter(|shard| !shard.ask(question)).count() > 0 && started.elapsed() < patience {
+    while shared.shards.iter().filter(|shard| !shard.ask(question)).count() > 0
+        && started.elapsed() < patience
+    {
         thread::sleep(Duration::from_millis(1));
     }
 }

@@ -34,7 +34,8 @@ impl Registry {
     /// Recovers every domain, and hands it to a shard. If one is damaged, no domain's files are changed.
     pub fn recover(store: Store, shared: Arc<Shared>) -> Result<Self, store::Error> {
         let locations = store.locations()?;
-        let recovered = locations.iter().map(|location| location.recover(nonce())).collect::<Result<Vec<_>, _>>()?;
+        let recovered =
+            locations.iter().map(|location| location.recover(nonce())).collect::<Result<Vec<_>, _>>()?;
         let mut registry = Self { store, domains: BTreeMap::new(), shared };
         for (location, recovered) in locations.into_iter().zip(recovered) {
             let charter = recovered.facts.charter().clone();
@@ -52,16 +53,25 @@ impl Registry {
         let charter = Charter::new(params, Digest(random()), uid);
         let name = charter.name.clone();
         match self.domains.get(&name) {
-            Some(existing) if existing.charter.has_settings_of(&charter) => return Ok(Created { created: false }.into()),
-            Some(_) => return Err(AlreadyExists.because(format_args!("domain {name} exists with other settings"))),
+            Some(existing) if existing.charter.has_settings_of(&charter) => {
+                return Ok(Created { created: false }.into());
+            }
+            Some(_) => {
+                return Err(AlreadyExists.because(format_args!("domain {name} exists with other settings")));
+            }
             None => {}
         }
         let limit = self.shared.config.domains;
         if self.count() >= limit {
-            return Err(Limit.because(format_args!("the daemon has its {limit} domains (`domains` in the config)")));
+            return Err(
+                Limit.because(format_args!("the daemon has its {limit} domains (`domains` in the config)"))
+            );
         }
-        let location = self.store.create(charter.clone()).map_err(|cause| refusal("create", &name, &cause))?;
-        let loaded = location.recover(nonce()).and_then(|recovered| Loaded::new(recovered, self.shared.status.io.direct));
+        let location =
+            self.store.create(charter.clone()).map_err(|cause| refusal("create", &name, &cause))?;
+        let loaded = location
+            .recover(nonce())
+            .and_then(|recovered| Loaded::new(recovered, self.shared.status.io.direct));
         // It exists now. If it could not be loaded, its shard keeps trying, and says why not.
         self.open(location, charter, loaded.ok());
         info!(domain = %name, uid, "created");
@@ -69,7 +79,8 @@ impl Registry {
     }
 
     pub fn delete(&mut self, uid: u32, name: &Text) -> Answer {
-        let Registered { number, shard, charter } = self.domains.get(name).ok_or_else(|| no_such_domain(name))?;
+        let Registered { number, shard, charter } =
+            self.domains.get(name).ok_or_else(|| no_such_domain(name))?;
         if !charter.is_administered_by(uid) {
             return Err(Denied.because("only a domain's creator and root may delete it"));
         }
@@ -84,12 +95,15 @@ impl Registry {
     }
 
     pub fn list(&self, uid: u32, params: &DomainList) -> Answer {
-        let described = self.shared.shards.iter().flat_map(|shard| shard.ask(|done| Message::Describe { uid, done }));
-        let mut domains: Vec<DomainInfo> = described.filter(|info| Some(&info.domain) > params.after.as_ref()).collect();
+        let described =
+            self.shared.shards.iter().flat_map(|shard| shard.ask(|done| Message::Describe { uid, done }));
+        let mut domains: Vec<DomainInfo> =
+            described.filter(|info| Some(&info.domain) > params.after.as_ref()).collect();
         domains.sort_unstable_by(|left, right| left.domain.cmp(&right.domain));
         let mut page = Page::new(Some(LIST_ITEMS_MAX));
         let fits = |info: &&DomainInfo| {
-            let invariants = info.invariants.iter().map(|invariant| INVARIANT_WIRE_BYTES + wire_size(&invariant.prefix));
+            let invariants =
+                info.invariants.iter().map(|invariant| INVARIANT_WIRE_BYTES + wire_size(&invariant.prefix));
             page.admit(DOMAIN_WIRE_BYTES + invariants.sum::<usize>())
         };
         let count = domains.iter().take_while(fits).count();
@@ -103,7 +117,12 @@ impl Registry {
         self.domains.values().for_each(|domain| loads[domain.shard] += 1);
         let shard = (0..loads.len()).min_by_key(|&shard| loads[shard]).expect("there is a shard");
         let (name, number, loaded) = (charter.name.clone(), location.number, loaded.map(Box::new));
-        self.shared.shards[shard].ask(|done| Message::Open { location, charter: charter.clone(), loaded, done });
+        self.shared.shards[shard].ask(|done| Message::Open {
+            location,
+            charter: charter.clone(),
+            loaded,
+            done,
+        });
         self.shared.routes.insert(name.clone(), shard);
         self.domains.insert(name, Registered { number, shard, charter });
     }

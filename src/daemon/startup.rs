@@ -53,7 +53,8 @@ pub fn start_shards(
         errand_pool: Pool::start("errands", threads)?,
     });
     for (number, inbox) in inboxes.into_iter().enumerate() {
-        start_shard(number, inbox, shared.clone(), lock.clone()).with_context(|| format!("cannot start shard {number}"))?;
+        start_shard(number, inbox, shared.clone(), lock.clone())
+            .with_context(|| format!("cannot start shard {number}"))?;
     }
     Ok((shared, control_messages))
 }
@@ -77,7 +78,9 @@ fn choose_cpus(config: &Config, data: &Path) -> anyhow::Result<Vec<usize>> {
 fn choose_io(config: &Config, store: &Store, lock: &Lock) -> io::Result<IoStatus> {
     let direct = config.direct
         && probe_direct(&store.catalog_path())
-            .inspect_err(|error| warn!(%error, "the file system has no direct I/O; the `blocking` engine takes over"))
+            .inspect_err(
+                |error| warn!(%error, "the file system has no direct I/O; the `blocking` engine takes over"),
+            )
             .is_ok();
     let has_ring = direct
         && config.engine == IoEngine::IoUring

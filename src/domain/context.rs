@@ -111,7 +111,8 @@ impl Now {
 }
 
 /// The configurable bounds of one domain.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Limits {
     pub memory_bytes: u64,
     /// Effects that are not acknowledged.

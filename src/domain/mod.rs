@@ -148,14 +148,15 @@ impl Domain {
     }
 
     /// Ends the domain, with an answer for everybody who still waits. A decision that is not known to be
-    /// stored becomes `unknown_decision`; every other call gets `error`.
-    pub fn close(mut self, error: &crate::protocol::Error) -> Vec<(Call, Answer)> {
+    /// stored becomes `unknown_decision`; every other call gets `error`. The facts are returned to be freed
+    /// where there is time for it.
+    pub fn close(mut self, error: &crate::protocol::Error) -> (Vec<(Call, Answer)>, Facts) {
         let errands = self.errands.into_iter().map(|(call, _)| call);
         let waiting = self.waits.into_calls().chain(self.branches.into_calls()).chain(errands);
         let mut answers: Vec<_> = self.journal.take_replies().collect();
         answers.extend(self.journal.into_doubts(error));
         answers.extend(waiting.map(|call| (call, Err(error.clone()))));
-        answers
+        (answers, self.facts)
     }
 
     /// A consistent image of all that is decided. It may be stored once `visible` reaches its index: the log
@@ -212,13 +213,9 @@ impl Domain {
     pub fn describe(&self, uid: u32) -> Option<DomainInfo> {
         let capabilities: Vec<Capability> = self.facts.capabilities(uid, self.visible());
         let usage = Usage {
-            keys: self.facts.state.key_count(),
-            decisions: self.facts.ledger.decision_count(),
-            effects: self.facts.outbox.count(),
             branches: self.branches.open_count() as u64,
-            memory_bytes: self.facts.memory_bytes(),
             memory_bytes_max: self.limits.memory_bytes,
-            disk_bytes: 0,
+            ..self.facts.usage()
         };
         let counters = self.counters.0.clone();
         let info =

@@ -80,7 +80,8 @@ impl Store {
         let root = Directory::new(disk, path.into());
         let names = root.list()?;
         if !names.iter().any(|name| name == CATALOG) {
-            let is_empty = names.iter().all(|name| name == "lost+found" || *name == format!("{CATALOG}{DRAFT_SUFFIX}"));
+            let is_empty =
+                names.iter().all(|name| name == "lost+found" || *name == format!("{CATALOG}{DRAFT_SUFFIX}"));
             return Err(if is_empty { Error::NoStore(path.into()) } else { Error::NotEmpty(path.into()) });
         }
         let catalog = read_document(&root.open(CATALOG)?, MAGIC, 0)?;
@@ -161,7 +162,8 @@ impl Store {
     /// Nothing may be writing to the domain. After an error it must not be served: call this again, or leave it
     /// to the next start, where it may or may not exist.
     pub fn delete(&mut self, number: u64, last_index: u64, last_generation: u64) -> Result<(), Error> {
-        let Some(listing) = self.catalog.domains.iter().find(|listing| listing.number == number).cloned() else {
+        let Some(listing) = self.catalog.domains.iter().find(|listing| listing.number == number).cloned()
+        else {
             return Ok(());
         };
         if self.domains.list()?.contains(&listing.directory_name()) {
@@ -179,7 +181,9 @@ impl Store {
             }
             amended => amended.map(|()| false)?,
         };
-        if let Err(error) = self.domains.child(&listing.limbo_name()).destroy().and_then(|()| self.domains.sync()) {
+        if let Err(error) =
+            self.domains.child(&listing.limbo_name()).destroy().and_then(|()| self.domains.sync())
+        {
             tracing::warn!(%error, "a deleted domain's files stay until the next start");
         }
         if spends_reserve {

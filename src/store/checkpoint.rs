@@ -18,7 +18,12 @@ pub fn checkpoint_name(index: u64) -> String {
 }
 
 impl Checkpoint {
-    pub fn write(directory: &Directory, seed: u64, image: &Image, cancelled: &AtomicBool) -> Result<Self, Error> {
+    pub fn write(
+        directory: &Directory,
+        seed: u64,
+        image: &Image,
+        cancelled: &AtomicBool,
+    ) -> Result<Self, Error> {
         directory.publish(&checkpoint_name(image.index), |file| {
             let mut writer = ChunkWriter::start(file, MAGIC, seed)?;
             image.encode(CHUNK_BYTES, |chunk| {

@@ -37,7 +37,8 @@ impl<'a> ChunkWriter<'a> {
         let length = u32::try_from(chunk.len()).expect("a chunk is a few megabytes");
         let checksum = xxh3_64_with_seed(chunk, self.extent.checksum);
         let contents = self.extent.bytes + CHUNK_HEADER_BYTES as u64;
-        self.file.write_at(&[&length.to_le_bytes()[..], &checksum.to_le_bytes()].concat(), self.extent.bytes)?;
+        self.file
+            .write_at(&[&length.to_le_bytes()[..], &checksum.to_le_bytes()].concat(), self.extent.bytes)?;
         self.file.write_at(chunk, contents)?;
         self.extent = Extent { bytes: contents + chunk.len() as u64, checksum };
         Ok(())

@@ -77,7 +77,9 @@ impl DomainFiles {
         let segment = match inventory.spares.pop() {
             Some(spare) => {
                 let segment = Segment { number, ..spare };
-                segment.create(&self.directory, self.seed, Some(&segment_name(spare.number))).map(|()| segment)?
+                segment
+                    .create(&self.directory, self.seed, Some(&segment_name(spare.number)))
+                    .map(|()| segment)?
             }
             None => {
                 let last_blocks = inventory.segments.back().map_or(SEGMENT_BLOCKS_MAX, |last| last.blocks);
@@ -107,7 +109,9 @@ impl DomainFiles {
             manifest.checkpoint = Some(checkpoint);
             manifest.log_start = log_start;
         })?;
-        while let Some(spent) = inventory.segments.pop_front_if(|first| first.number < log_start.position.segment) {
+        while let Some(spent) =
+            inventory.segments.pop_front_if(|first| first.number < log_start.position.segment)
+        {
             if inventory.spares.len() < SPARES_MAX {
                 inventory.spares.push(spent);
             }
@@ -117,7 +121,8 @@ impl DomainFiles {
         // Removing a large file takes long, and the log must be able to grow meanwhile.
         let next_segment = segment_name(inventory.manifest.last_segment + 1);
         drop(inventory);
-        let mut leftovers = leftovers.iter().filter(|name| **name != next_segment && !name.ends_with(DRAFT_SUFFIX));
+        let mut leftovers =
+            leftovers.iter().filter(|name| **name != next_segment && !name.ends_with(DRAFT_SUFFIX));
         leftovers.try_for_each(|name| self.directory.remove(name))?;
         Ok(checkpoint.extent.bytes)
     }
@@ -145,7 +150,8 @@ impl DomainFiles {
             let position = reader.position();
             let read = reader.next().map(|frame| frame.map(|frame| (frame.header.last_index, frame.batch)));
             let Ok(Some((last_index, batch))) = read else {
-                let error = read.err().unwrap_or_else(|| damaged_at(&self.directory, position, "a frame is lost"));
+                let error =
+                    read.err().unwrap_or_else(|| damaged_at(&self.directory, position, "a frame is lost"));
                 // A checkpoint may have dropped this part of the log since the caller looked.
                 let log_start = self.inventory().manifest.log_start;
                 if log_start.position <= position {
@@ -154,7 +160,9 @@ impl DomainFiles {
                 reader = LogReader::new(&self.directory, self.seed, log_start, end.segment);
                 continue;
             };
-            for record in batch.filter(|_| last_index > after_index).into_iter().flat_map(Record::decode_batch) {
+            for record in
+                batch.filter(|_| last_index > after_index).into_iter().flat_map(Record::decode_batch)
+            {
                 let record = record.map_err(|cause| damaged_at(&self.directory, position, cause))?;
                 if record.index > after_index && !visit(record) {
                     return Ok(());
@@ -172,7 +180,8 @@ impl DomainFiles {
     }
 
     fn leftovers(&self, inventory: &Inventory) -> Result<Vec<String>, Error> {
-        let segments = inventory.segments.iter().chain(&inventory.spares).map(|segment| segment_name(segment.number));
+        let segments =
+            inventory.segments.iter().chain(&inventory.spares).map(|segment| segment_name(segment.number));
         let checkpoint = inventory.manifest.checkpoint.map(|checkpoint| checkpoint_name(checkpoint.index));
         let kept: Vec<String> = segments.chain(checkpoint).collect();
         let mut names = self.directory.list()?;

@@ -70,7 +70,11 @@ impl Log {
     }
 
     pub fn add_segment(&mut self, segment: Segment) {
-        assert_eq!(segment.number, self.tail.position.segment + self.segments.len() as u64, "segments have no gaps");
+        assert_eq!(
+            segment.number,
+            self.tail.position.segment + self.segments.len() as u64,
+            "segments have no gaps"
+        );
         self.segments.push_back(segment);
     }
 
@@ -132,7 +136,9 @@ impl Log {
         let index = if header.ends_batch { header.last_index } else { self.tail.index };
         self.tail = Landmark { position, previous: checksum, index };
         self.length += bytes_in(header.frame_blocks());
-        if header.ends_batch && self.landmarks.back().is_some_and(|last| self.length - last.1 >= LANDMARK_SPACING_BYTES) {
+        if header.ends_batch
+            && self.landmarks.back().is_some_and(|last| self.length - last.1 >= LANDMARK_SPACING_BYTES)
+        {
             self.landmarks.push_back((self.tail, self.length));
         }
     }
@@ -146,7 +152,8 @@ impl Log {
     /// Where the log may start once there is a checkpoint at `checkpoint_index`. It keeps the records above
     /// `history_floor` too, as far as `history_bytes_max` allows.
     pub fn start_after(&self, checkpoint_index: u64, history_floor: u64, history_bytes_max: u64) -> Landmark {
-        let too_old = self.landmarks.iter().take_while(|(_, length)| self.length - length >= history_bytes_max);
+        let too_old =
+            self.landmarks.iter().take_while(|(_, length)| self.length - length >= history_bytes_max);
         let floor = too_old.last().map_or(history_floor, |(landmark, _)| landmark.index.max(history_floor));
         self.landmark_below(floor.min(checkpoint_index))
     }

@@ -48,7 +48,8 @@ impl<'a> LogReader<'a> {
         let follows = |(header, _): &(Header, u64)| header.previous == self.previous;
         let Some((header, header_checksum)) = reader.header(block)?.filter(follows) else { return Ok(None) };
         let next = self.position.advanced(header.frame_blocks(), reader.segment.blocks);
-        let payload = &reader.blocks(block, header.frame_blocks())?[HEADER_BYTES..][..header.payload_bytes as usize];
+        let payload =
+            &reader.blocks(block, header.frame_blocks())?[HEADER_BYTES..][..header.payload_bytes as usize];
         if checksum(payload, self.seed) != header.payload_checksum {
             return Ok(None);
         }

@@ -40,7 +40,9 @@ fn judge(evidence: Evidence) -> Verdict {
     match evidence {
         Evidence { is_below_seal: true, .. } => Verdict::Damaged("the log went further at a clean stop"),
         Evidence { is_below_checkpoint: true, .. } => Verdict::Damaged("the checkpoint covers later records"),
-        Evidence { is_below_a_flush: true, .. } => Verdict::Damaged("a later frame shows that it was durable"),
+        Evidence { is_below_a_flush: true, .. } => {
+            Verdict::Damaged("a later frame shows that it was durable")
+        }
         Evidence { .. } => Verdict::EndOfLog,
     }
 }
@@ -90,7 +92,12 @@ pub fn recover(directory: Directory, seed: u64, nonce: u64) -> Result<Recovered,
 }
 
 /// Looks at every block from `end` on, since a bad frame hides where the next one starts.
-fn is_below_a_flush(directory: &Directory, seed: u64, end: Position, last_segment: u64) -> Result<bool, Error> {
+fn is_below_a_flush(
+    directory: &Directory,
+    seed: u64,
+    end: Position,
+    last_segment: u64,
+) -> Result<bool, Error> {
     for number in end.segment..=last_segment {
         let mut reader = SegmentReader::open(directory, seed, number)?;
         for block in end.max(Position::start_of(number)).block..reader.segment.blocks {
@@ -110,7 +117,11 @@ fn check_no_later_frames(directory: &Directory, seed: u64, last_segment: u64) ->
         let mut reader = SegmentReader::open(directory, seed, number)?;
         let first = Position::start_of(number);
         if reader.header(first.block)?.is_some() {
-            return Err(damaged_at(directory, first, "it holds records, and the manifest is too old to name it"));
+            return Err(damaged_at(
+                directory,
+                first,
+                "it holds records, and the manifest is too old to name it",
+            ));
         }
     }
     Ok(())

@@ -31,10 +31,13 @@ impl Segment {
 
     /// Makes the file from zeros, or from `spare`: a spent segment of the same size.
     pub(super) fn create(self, directory: &Directory, seed: u64, spare: Option<&str>) -> Result<(), Error> {
-        let (name, label) = (segment_name(self.number), |file: &File| write_document(file, MAGIC, seed, &self));
+        let (name, label) =
+            (segment_name(self.number), |file: &File| write_document(file, MAGIC, seed, &self));
         match spare {
             Some(spare) => directory.publish_from(spare, &name, label),
-            None => directory.publish(&name, |file| file.write_zeros(self.bytes()).and_then(|()| label(file))),
+            None => {
+                directory.publish(&name, |file| file.write_zeros(self.bytes()).and_then(|()| label(file)))
+            }
         }
     }
 }
@@ -66,7 +69,9 @@ impl SegmentReader {
 
     /// The header at `block` and its checksum, if there is one whose frame fits the segment.
     pub fn header(&mut self, block: u16) -> Result<Option<(Header, u64)>, Error> {
-        let Some(room) = self.segment.blocks.checked_sub(block).filter(|&room| room > 0) else { return Ok(None) };
+        let Some(room) = self.segment.blocks.checked_sub(block).filter(|&room| room > 0) else {
+            return Ok(None);
+        };
         let (position, seed) = (Position { segment: self.segment.number, block }, self.seed);
         let header = Header::decode(self.blocks(block, 1)?, position, seed);
         Ok(header.filter(|(header, _)| header.frame_blocks() <= room))

@@ -42,7 +42,9 @@ impl Blocking {
         let ((writes, queue), (report, written)) = (unbounded(), unbounded());
         for _ in 0..WRITER_THREADS {
             let (queue, report, doorbell) = (queue.clone(), report.clone(), doorbell.clone());
-            thread::Builder::new().name("writer".into()).spawn(move || write_each(&queue, &report, &doorbell))?;
+            thread::Builder::new()
+                .name("writer".into())
+                .spawn(move || write_each(&queue, &report, &doorbell))?;
         }
         Ok(Self { epoll, doorbell, watches: HashMap::new(), writes, written, finished: Vec::new() })
     }
@@ -94,7 +96,10 @@ impl Engine for Blocking {
     fn reap(&mut self, timeout: Duration, completions: &mut Vec<Completion>) -> io::Result<()> {
         let timeout = if self.finished.is_empty() { timeout } else { Duration::ZERO };
         let mut events = [EpollEvent::empty(); EVENTS_MAX];
-        let ready = match self.epoll.wait(&mut events, EpollTimeout::try_from(timeout).unwrap_or(EpollTimeout::MAX)) {
+        let ready = match self
+            .epoll
+            .wait(&mut events, EpollTimeout::try_from(timeout).unwrap_or(EpollTimeout::MAX))
+        {
             Err(Errno::EINTR) => 0,
             ready => ready?,
         };

@@ -95,7 +95,8 @@ impl Send {
     fn attempt(&mut self, sent: usize) -> io::Result<usize> {
         let descriptors: Option<[_; 1]> = self.descriptor.as_ref().map(|descriptor| [descriptor.as_raw_fd()]);
         let rights = descriptors.as_ref().map(|descriptors| ControlMessage::ScmRights(descriptors));
-        let (bytes, flags) = (IoSlice::new(&self.buffer[sent..]), MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL);
+        let (bytes, flags) =
+            (IoSlice::new(&self.buffer[sent..]), MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL);
         match sendmsg::<()>(self.socket.as_raw_fd(), &[bytes], rights.as_slice(), flags, None) {
             Ok(count) => {
                 self.descriptor = None;

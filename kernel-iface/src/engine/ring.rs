@@ -124,7 +124,9 @@ impl Flight {
                 let (file, offset) = (Fd(write.file.as_raw_fd()), write.offset + self.done as u64);
                 match &write.buffer[self.done..] {
                     [] => opcode::Fsync::new(file).flags(FsyncFlags::DATASYNC).build(),
-                    rest => opcode::Write::new(file, rest.as_ptr(), length(rest.len())).offset(offset).build(),
+                    rest => {
+                        opcode::Write::new(file, rest.as_ptr(), length(rest.len())).offset(offset).build()
+                    }
                 }
             }
         }

@@ -117,7 +117,9 @@ impl Input {
     /// Skips the first bytes if they only name the encoding. `None` while they could still do so.
     fn greeting(&mut self) -> Option<Encoding> {
         const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-        for (opening, encoding) in [(&MESSAGEPACK_GREETING[..], Encoding::MessagePack), (BYTE_ORDER_MARK, Encoding::Json)] {
+        for (opening, encoding) in
+            [(&MESSAGEPACK_GREETING[..], Encoding::MessagePack), (BYTE_ORDER_MARK, Encoding::Json)]
+        {
             if self.buffer.starts_with(opening) {
                 self.consumed = opening.len();
                 return Some(encoding);

@@ -70,7 +70,10 @@ impl Connection {
         let Incoming { id, request, bytes } = self.input.next()?;
         self.unanswered += 1;
         self.unanswered_bytes += bytes;
-        Some((Call { connection: self.caller.connection, uid: self.caller.uid, id, request_bytes: bytes }, request))
+        Some((
+            Call { connection: self.caller.connection, uid: self.caller.uid, id, request_bytes: bytes },
+            request,
+        ))
     }
 
     pub fn may_have_request(&self) -> bool {
@@ -96,7 +99,11 @@ impl Connection {
             // It fails only if the client has gone, which the next receive shows.
             _ = socket.shutdown(Shutdown::Write);
         }
-        let send = self.output.lend().map(|(buffer, descriptor)| Send { socket: socket.clone(), buffer, descriptor });
+        let send = self.output.lend().map(|(buffer, descriptor)| Send {
+            socket: socket.clone(),
+            buffer,
+            descriptor,
+        });
         let receive = self.input.lend().map(|buffer| Receive { socket: socket.clone(), buffer });
         send.map(Operation::Send).into_iter().chain(receive.map(Operation::Receive))
     }

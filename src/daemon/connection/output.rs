@@ -28,7 +28,10 @@ impl From<Answer> for Response {
 
 impl Response {
     fn held_bytes(&self) -> usize {
-        let contents = self.answer.as_ref().map_or_else(|error| error.message.len(), |reply| ITEM_BYTES * Reply::items(reply));
+        let contents = self
+            .answer
+            .as_ref()
+            .map_or_else(|error| error.message.len(), |reply| ITEM_BYTES * Reply::items(reply));
         ITEM_BYTES + contents + self.descriptor.as_ref().map_or(0, |_| DESCRIPTOR_BYTES)
     }
 }

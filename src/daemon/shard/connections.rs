@@ -74,7 +74,9 @@ impl Connections {
     pub fn flush(&mut self, reads: bool, env: &mut Env) -> Vec<ConnectionId> {
         let mut spent = Vec::new();
         self.active.retain(|id| {
-            let Some(Entry { connection, is_active, held_bytes }) = self.entries.get_mut(id) else { return false };
+            let Some(Entry { connection, is_active, held_bytes }) = self.entries.get_mut(id) else {
+                return false;
+            };
             if connection.is_overflowing() {
                 warn!(uid = connection.caller.uid, "cut off a client that does not read its replies");
             }

@@ -37,7 +37,14 @@ impl Shard {
     pub fn new(shard: usize, engine: Box<dyn Engine>, inbox: Inbox, shared: Arc<Shared>) -> Self {
         let mut clock = Clock::start();
         let env = Env { engine, shared, shard, now: clock.read(Duration::ZERO) };
-        Self { env, inbox, clock, connections: Connections::default(), tenants: Tenants::default(), is_stopping: false }
+        Self {
+            env,
+            inbox,
+            clock,
+            connections: Connections::default(),
+            tenants: Tenants::default(),
+            is_stopping: false,
+        }
     }
 
     pub fn run(mut self) -> ! {
@@ -78,7 +85,8 @@ impl Shard {
             }
             thread::yield_now();
         }
-        let deadline_ms = self.tenants.next_deadline_ms().into_iter().chain(self.connections.next_deadline_ms()).min();
+        let deadline_ms =
+            self.tenants.next_deadline_ms().into_iter().chain(self.connections.next_deadline_ms()).min();
         let timeout = deadline_ms.map_or(SLEEP_MAX, |deadline_ms| {
             let ahead = Duration::from_millis(deadline_ms.saturating_sub(self.env.now.monotonic_ms));
             ahead.saturating_sub(self.clock.last_read().elapsed()).min(NAP_MAX)
@@ -95,7 +103,9 @@ impl Shard {
         match operation {
             Operation::Write(write) => self.tenants.touch(token).written(write, result, &mut self.env),
             Operation::Receive(_) | Operation::Send(_) if result.is_err() => self.close(id),
-            Operation::Receive(receive) => _ = self.connections.touch(id).map(|connection| connection.received(receive)),
+            Operation::Receive(receive) => {
+                _ = self.connections.touch(id).map(|connection| connection.received(receive))
+            }
             Operation::Send(send) => _ = self.connections.touch(id).map(|connection| connection.sent(send)),
         }
     }
@@ -126,9 +136,13 @@ impl Shard {
                 tenants.insert(location.number, Tenant::new(location, charter, loaded, env));
                 _ = done.send(());
             }
-            Message::Close { number, done } => tenants.touch(number).close("it is being deleted", Some(done), env),
+            Message::Close { number, done } => {
+                tenants.touch(number).close("it is being deleted", Some(done), env)
+            }
             Message::Forget { number, done } => {
-                tenants.remove(number).take_answers(env, |home, call, answer| connections.deliver(home, call, answer, env));
+                tenants
+                    .remove(number)
+                    .take_answers(env, |home, call, answer| connections.deliver(home, call, answer, env));
                 _ = done.send(());
             }
             Message::Describe { uid, done } => {
@@ -136,7 +150,9 @@ impl Shard {
             }
             Message::Finished { number, job } => tenants.touch(number).finished(job, env),
             Message::Drain(done) => {
-                _ = done.send(self.is_stopping && !tenants.has_active() && tenants.iter().all(Tenant::is_all_stored));
+                _ = done.send(
+                    self.is_stopping && !tenants.has_active() && tenants.iter().all(Tenant::is_all_stored),
+                );
                 self.is_stopping = true;
             }
             Message::Stop(done) => {

@@ -18,7 +18,8 @@ impl Shard {
             match request {
                 Ok(Request::Domain(request)) => {
                     let local = tenants.number_of(request.domain());
-                    let shard = local.map(|_| env.shard).or_else(|| env.shared.routes.shard_of(request.domain()));
+                    let shard =
+                        local.map(|_| env.shard).or_else(|| env.shared.routes.shard_of(request.domain()));
                     let Some(shard) = shard else {
                         connection.respond(call, Err(no_such_domain(request.domain())).into());
                         continue;
@@ -43,8 +44,12 @@ impl Shard {
                 Ok(Request::Daemon(request)) => {
                     (connection.has_used_control, connection.awaits_control) = (true, true);
                     let home = env.shared.shards[env.shard].clone();
-                    let (caller, responder) = (connection.caller.clone(), Responder { home, call, is_from_control: true });
-                    env.shared.control.send(ControlMessage::Request { caller, request, responder }).expect(CONTROL_LIVES);
+                    let (caller, responder) =
+                        (connection.caller.clone(), Responder { home, call, is_from_control: true });
+                    env.shared
+                        .control
+                        .send(ControlMessage::Request { caller, request, responder })
+                        .expect(CONTROL_LIVES);
                 }
                 Err(error) => connection.respond(call, Err(error).into()),
             }

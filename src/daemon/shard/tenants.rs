@@ -34,7 +34,8 @@ impl Tenants {
     }
 
     pub fn remove(&mut self, number: u64) -> Box<Tenant> {
-        let Entry { tenant, alarm_ms, .. } = self.entries.remove(&number).expect("a domain is forgotten once");
+        let Entry { tenant, alarm_ms, .. } =
+            self.entries.remove(&number).expect("a domain is forgotten once");
         self.numbers.remove(tenant.name());
         self.active.retain(|&active| active != number);
         if let Some(alarm_ms) = alarm_ms {

@@ -16,7 +16,8 @@ pub fn run(errand: Errand, responder: Responder, files: &Arc<DomainFiles>, log: 
     match errand {
         Errand::ListCommits { after_index, through_index, limit } => {
             let (files, span) = (files.clone(), (log.landmark_below(after_index), log.tail().position));
-            let list = move || responder.respond(list_commits(&files, span, (after_index, through_index), limit));
+            let list =
+                move || responder.respond(list_commits(&files, span, (after_index, through_index), limit));
             env.shared.errand_pool.run(list);
         }
     }
@@ -32,7 +33,8 @@ fn list_commits(
     let read = files.read_records(span, after_index, |record| {
         if let Some(commit) = record.into_decision().filter(|commit| commit.index <= through_index) {
             let CommitInfo { op, namespace, schema, .. } = &commit;
-            listed.more = !page.admit(COMMIT_WIRE_BYTES + wire_size(op) + wire_size(namespace) + wire_size(schema));
+            listed.more =
+                !page.admit(COMMIT_WIRE_BYTES + wire_size(op) + wire_size(namespace) + wire_size(schema));
             listed.commits.extend((!listed.more).then_some(commit));
         }
         !listed.more

@@ -41,7 +41,9 @@ struct Outage {
 }
 
 enum Plan {
-    Recover { at_ms: u64 },
+    Recover {
+        at_ms: u64,
+    },
     /// With who waits for the jobs to end.
     StayDown(Option<Sender<(u64, u64)>>),
 }
@@ -62,8 +64,14 @@ impl Tenant {
         let state = match loaded {
             Some(loaded) => State::Serving(Box::new(Service::start(location.number, *loaded, env))),
             None => {
-                let error = ErrorKind::Unavailable.because(format_args!("domain {} is being loaded", charter.name));
-                State::Down(Outage { error, jobs: 0, high_water_marks: (0, 0), plan: Plan::Recover { at_ms: 0 } })
+                let error =
+                    ErrorKind::Unavailable.because(format_args!("domain {} is being loaded", charter.name));
+                State::Down(Outage {
+                    error,
+                    jobs: 0,
+                    high_water_marks: (0, 0),
+                    plan: Plan::Recover { at_ms: 0 },
+                })
             }
         };
         Self { location, charter, state, visitors: HashMap::new(), answers: Vec::new() }
@@ -109,14 +117,18 @@ impl Tenant {
 
     pub fn written(&mut self, write: Write, result: io::Result<()>, env: &mut Env) {
         match &mut self.state {
-            State::Serving(service) => service.written(write, result, env).unwrap_or_else(|failure| self.fail(&failure, env)),
+            State::Serving(service) => {
+                service.written(write, result, env).unwrap_or_else(|failure| self.fail(&failure, env))
+            }
             State::Down(outage) => outage.jobs -= 1,
         }
     }
 
     pub fn finished(&mut self, job: Job, env: &Env) {
         let outage = match &mut self.state {
-            State::Serving(service) => return service.finished(job, env).unwrap_or_else(|failure| self.fail(&failure, env)),
+            State::Serving(service) => {
+                return service.finished(job, env).unwrap_or_else(|failure| self.fail(&failure, env));
+            }
             State::Down(outage) => outage,
         };
         outage.jobs -= 1;
@@ -152,7 +164,9 @@ impl Tenant {
                 let (location, direct) = (self.location.clone(), env.shared.status.io.direct);
                 env.delegate(&env.shared.upkeep_pool, location.number, move || {
                     let recovered = location.recover(nonce());
-                    Job::Recovery(recovered.and_then(|recovered| Loaded::new(recovered, direct)).map(Box::new))
+                    Job::Recovery(
+                        recovered.and_then(|recovered| Loaded::new(recovered, direct)).map(Box::new),
+                    )
                 });
             }
             Plan::StayDown(waiter) => _ = waiter.take().map(|waiter| waiter.send(outage.high_water_marks)),
@@ -172,7 +186,8 @@ impl Tenant {
 
     /// Ends its service for good. `waiter` gets its highest index and generation once nothing writes to it.
     pub fn close(&mut self, reason: &str, waiter: Option<Sender<(u64, u64)>>, env: &Env) {
-        let error = ErrorKind::Unavailable.because(format_args!("domain {} is closed: {reason}", self.charter.name));
+        let error =
+            ErrorKind::Unavailable.because(format_args!("domain {} is closed: {reason}", self.charter.name));
         self.go_down(error, Plan::StayDown(waiter), env);
     }
 
@@ -209,5 +224,6 @@ impl Tenant {
 
 fn unavailable(charter: &Charter, failure: &Failure) -> Error {
     let name = &charter.name;
-    ErrorKind::Unavailable.because(format_args!("domain {name} is down until it has recovered from what is stored: {failure}"))
+    ErrorKind::Unavailable
+        .because(format_args!("domain {name} is down until it has recovered from what is stored: {failure}"))
 }

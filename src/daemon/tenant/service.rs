@@ -54,7 +54,8 @@ impl Service {
 
     pub fn handle(&mut self, call: Call, request: DomainRequest, env: &Env) {
         let (wanted, room) = (self.domain.log_bytes_wanted(&request), self.measure_room(env));
-        let is_behind_others = self.parking.holds_any_of(call.connection) || (wanted > 0 && !self.parking.is_empty());
+        let is_behind_others =
+            self.parking.holds_any_of(call.connection) || (wanted > 0 && !self.parking.is_empty());
         if is_behind_others || self.must_wait(wanted, room, env) {
             self.parking.push(call, request);
         } else {
@@ -96,7 +97,10 @@ impl Service {
             return Err(Failure::Timeout);
         }
         let room = self.measure_room(env);
-        while self.parking.first().is_some_and(|first| !self.must_wait(self.domain.log_bytes_wanted(first), room, env))
+        while self
+            .parking
+            .first()
+            .is_some_and(|first| !self.must_wait(self.domain.log_bytes_wanted(first), room, env))
             && let Some((call, request)) = self.parking.pop()
         {
             self.domain.handle(call, request, env.now);

@@ -24,10 +24,14 @@ enum Growth {
 }
 
 enum Checkpointing {
-    Idle { not_before_ms: u64 },
+    Idle {
+        not_before_ms: u64,
+    },
     /// Until its records are flushed.
     Waiting(Box<Image>),
-    Storing { log_length: u64 },
+    Storing {
+        log_length: u64,
+    },
 }
 
 pub struct Upkeep {
@@ -64,7 +68,8 @@ impl Upkeep {
     }
 
     pub fn jobs(&self) -> usize {
-        usize::from(self.deadline_ms().is_some()) + usize::from(matches!(self.checkpointing, Checkpointing::Storing { .. }))
+        usize::from(self.deadline_ms().is_some())
+            + usize::from(matches!(self.checkpointing, Checkpointing::Storing { .. }))
     }
 
     /// Adds a segment well before the log is full, or now if `is_awaited`.
@@ -107,10 +112,13 @@ impl Upkeep {
             self.checkpointing = Checkpointing::Waiting(Box::new(image));
         }
         if matches!(&self.checkpointing, Checkpointing::Waiting(image) if image.index <= domain.visible())
-            && let Checkpointing::Waiting(image) =
-                std::mem::replace(&mut self.checkpointing, Checkpointing::Storing { log_length: log.length() })
+            && let Checkpointing::Waiting(image) = std::mem::replace(
+                &mut self.checkpointing,
+                Checkpointing::Storing { log_length: log.length() },
+            )
         {
-            let start = log.start_after(image.index, domain.history_floor(), if is_disk_full { 0 } else { spacing });
+            let start =
+                log.start_after(image.index, domain.history_floor(), if is_disk_full { 0 } else { spacing });
             log.forget_before(start);
             let files = self.files.clone();
             let store = move || Job::Checkpoint(files.store_checkpoint(&image, start));
@@ -119,7 +127,9 @@ impl Upkeep {
     }
 
     pub fn checkpointed(&mut self, result: Result<u64, store::Error>, env: &Env) {
-        let Checkpointing::Storing { log_length } = self.checkpointing else { unreachable!("one was being stored") };
+        let Checkpointing::Storing { log_length } = self.checkpointing else {
+            unreachable!("one was being stored")
+        };
         let mut not_before_ms = 0;
         match result {
             Ok(bytes) => {

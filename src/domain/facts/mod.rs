@@ -19,7 +19,7 @@ pub use state::{Interval, NO_BRANCH, State, entry_bytes};
 use super::context::ALL_CAPABILITIES;
 use super::record::{Commit, Event, Grant, Malformed, Record};
 use super::{Charter, Now};
-use crate::protocol::{Capability, Text};
+use crate::protocol::{Capability, Text, Usage};
 use history::History;
 use invariants::Invariants;
 use ledger::Ledger;
@@ -51,6 +51,20 @@ impl Facts {
             grants: BTreeMap::new(),
             outbox: Outbox::default(),
             charter,
+        }
+    }
+
+    pub fn charter(&self) -> &Charter {
+        &self.charter
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage {
+            keys: self.state.key_count(),
+            decisions: self.ledger.decision_count(),
+            effects: self.outbox.count(),
+            memory_bytes: self.memory_bytes(),
+            ..Usage::default()
         }
     }
 

@@ -150,7 +150,7 @@ impl Domain {
         let writes = writes.collect::<Result<Vec<_>, _>>()?;
         let broken = |detail| rejected(RejectReason::Invariant, detail);
         self.facts.invariants.check(&self.facts.state, &writes).map_err(broken)?;
-        self.check_log_room(log_bytes)?;
+        self.check_log_room(if self.logs_commits() { log_bytes } else { CONTROL_RECORD_BYTES })?;
         self.check_backlog(payload.effects.len(), settles.len())?;
         self.check_memory(&writes, &payload.effects, self.unsettled_bytes_of(&settles))?;
 

@@ -15,7 +15,7 @@ use super::record::Event;
 use super::waits::Waiting;
 use super::{Call, Domain};
 use crate::protocol::limits::NAME_BYTES_MAX;
-use crate::protocol::{Decision, DomainRequest, Error, ErrorKind, Reply};
+use crate::protocol::{Decision, DomainRequest, Durability, Error, ErrorKind, Reply};
 
 /// At least the bytes of a record that is not a commit, leaving out its list if it has one.
 const CONTROL_RECORD_BYTES: u64 = 1152;
@@ -99,6 +99,7 @@ impl Domain {
     pub fn log_bytes_wanted(&self, request: &DomainRequest) -> u64 {
         use DomainRequest as R;
         match request {
+            R::CommitPropose(_) | R::BranchCommit(_) if !self.logs_commits() => CONTROL_RECORD_BYTES,
             R::CommitPropose(params) => record_bytes(&params.writes, &params.effects, params.settles.len()),
             R::BranchCommit(params) => {
                 let request = record_bytes(&params.writes, &params.effects, params.settles.len());
@@ -114,6 +115,11 @@ impl Domain {
             | R::EffectResolve(_) => CONTROL_RECORD_BYTES,
             _ => 0,
         }
+    }
+
+    /// If not, a commit adds no more to the log than a mark.
+    fn logs_commits(&self) -> bool {
+        self.charter().durability != Durability::Volatile
     }
 
     /// For a reply that may show anything that is decided.
