@@ -1,7 +1,13 @@
 //! The command line: one file a command, and presentation only.
 
+mod bench;
+mod call;
+mod commit;
+mod get;
+mod log;
 mod output;
 mod serve;
+mod status;
 mod verify;
 
 use std::path::PathBuf;
@@ -9,6 +15,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+use crate::client::{self, Client, Options};
 use crate::protocol::paths::SOCKET_VARIABLE;
 
 /// Pins workflows to cores, lets them run ahead on uncommitted results, and commits each result exactly once.
@@ -31,12 +38,34 @@ pub struct Global {
     json: bool,
 }
 
+impl Global {
+    fn client_options(&self) -> Options {
+        self.socket.iter().fold(Options::new(), Options::socket)
+    }
+
+    fn client(&self) -> Result<Client, client::Error> {
+        Client::connect_with(self.client_options())
+    }
+}
+
 #[derive(clap::Subcommand)]
 enum Command {
     /// Run the daemon
     Serve(serve::Args),
     /// Check a stopped store, changing nothing
     Verify(verify::Args),
+    /// Show the daemon and its domains, or one domain with its owners and counters
+    Status(status::Args),
+    /// Commit writes under a key, exactly once however often the command is run
+    Commit(Box<commit::Args>),
+    /// Read committed keys
+    Get(get::Args),
+    /// List the decisions that are still in a domain's log, oldest first
+    Log(log::Args),
+    /// Call any method, and print its result as JSON
+    Call(call::Args),
+    /// Measure a daemon of its own on this machine, beside Valkey or Redis if one is installed
+    Bench(bench::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -44,6 +73,12 @@ pub fn main() -> ExitCode {
     let outcome = match command {
         Command::Serve(args) => serve::run(args, &global),
         Command::Verify(args) => verify::run(args, &global),
+        Command::Status(args) => status::run(args, &global),
+        Command::Commit(args) => commit::run(*args, &global),
+        Command::Get(args) => get::run(args, &global),
+        Command::Log(args) => log::run(args, &global),
+        Command::Call(args) => call::run(args, &global),
+        Command::Bench(args) => bench::run(args, &global),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

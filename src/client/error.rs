@@ -9,7 +9,7 @@ use crate::protocol;
 #[non_exhaustive]
 pub enum Error {
     /// No daemon answers on the socket. Nothing was sent.
-    #[error("cannot reach smpdc at {socket:?}: {cause}; {}", advice(*kind))]
+    #[error("cannot reach smpdc at {socket:?}: {cause}{}", advice(*kind))]
     #[non_exhaustive]
     Unreachable { socket: PathBuf, kind: io::ErrorKind, cause: String },
 
@@ -29,7 +29,7 @@ pub enum Error {
     Refused { kind: ErrorKind, message: String },
 
     /// A commit was judged, and this attempt applied nothing.
-    #[error("not committed: {}", serde_json::json!(.0))]
+    #[error("not committed: {}", describe(.0))]
     NotCommitted(Box<Decision>),
 
     /// The peer does not speak protocol 1.
@@ -62,10 +62,21 @@ impl Error {
     }
 }
 
+/// JSON leaves some characters bare that a terminal would obey.
+fn describe(decision: &Decision) -> String {
+    let json = serde_json::json!(decision).to_string();
+    json.chars()
+        .map(|it| if it.is_ascii_graphic() { it.into() } else { it.escape_debug().to_string() })
+        .collect()
+}
+
 fn advice(kind: io::ErrorKind) -> &'static str {
     match kind {
-        io::ErrorKind::PermissionDenied => "join the socket's group, or start your own with `smpdc serve`",
-        _ => "start one with `smpdc serve`, or name its socket in SMPDC_SOCKET",
+        io::ErrorKind::PermissionDenied => "; join the socket's group, or start your own with `smpdc serve`",
+        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+            "; start one with `smpdc serve`, or name its socket in SMPDC_SOCKET"
+        }
+        _ => "",
     }
 }
 

@@ -87,7 +87,11 @@ impl Link {
             Err(errno) => return Err(errno.into()),
         }
         let encoding = self.framer.encoding();
-        let oversized = |_| malformed(format!("a reply is over {REPLY_BYTES_MAX} bytes"));
+        let oversized = |_| match &self.incoming[..self.received] {
+            // A daemon that turns a connection away does so in JSON, before it has read the greeting.
+            line @ [b'{', ..] if encoding != Encoding::Json => unaddressed(Encoding::Json, line),
+            _ => malformed(format!("a reply is over {REPLY_BYTES_MAX} bytes")),
+        };
         let mut used = 0;
         while let Some(frame) = self.framer.next(&self.incoming[used..self.received]).map_err(oversized)? {
             match wire::reply_id(encoding, frame.message).map_err(malformed)? {

@@ -1,0 +1,47 @@
+//! `smpdc get`.
+
+use anyhow::{Context, Result};
+
+use super::{Global, output};
+use crate::client::{Entries, Entry, Value};
+
+#[derive(clap::Args)]
+pub struct Args {
+    domain: String,
+    /// With none, every key is listed
+    keys: Vec<String>,
+    /// List only the keys that start with this
+    #[arg(long, conflicts_with = "keys", default_value = "", hide_default_value = true)]
+    prefix: String,
+    /// Print the values alone and as they are, and fail if one is absent
+    #[arg(long, conflicts_with = "json")]
+    raw: bool,
+}
+
+pub fn run(args: Args, global: &Global) -> Result<()> {
+    let domain = global.client()?.domain(args.domain);
+    let found = if args.keys.is_empty() {
+        domain.scan(&args.prefix).map(|all| Entries { index: all.index, entries: all.entries })?
+    } else {
+        domain.get_many(args.keys)?
+    };
+    if global.json {
+        return output::json(&found);
+    }
+    if args.raw {
+        return found.entries.iter().try_for_each(print_raw);
+    }
+    let row = |Entry { key, value, version, .. }| {
+        [output::word(&key), version.to_string(), output::value(value.as_ref())]
+    };
+    output::table(["KEY", ">VERSION", "VALUE"], found.entries.into_iter().map(row))
+}
+
+/// Bytes get no line end.
+fn print_raw(entry: &Entry) -> Result<()> {
+    match entry.value.as_ref().with_context(|| format!("key {:?} is absent", entry.key))? {
+        Value::Text(text) => output::print(text),
+        Value::Bytes(bytes) => output::write(bytes),
+        other => output::json(other),
+    }
+}
