@@ -363,7 +363,7 @@ impl Ran {
 }
 
 pub fn binary() -> &'static str {
-    option_env!("CARGO_BIN_EXE_smpdc").unwrap_or("smpdc")
+    env!("CARGO_BIN_EXE_smpdc")
 }
 
 pub fn smpdc() -> Command {

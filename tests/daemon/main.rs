@@ -2,3 +2,11 @@
 
 pub mod harness;
 pub mod powercut;
+
+mod branches;
+mod client;
+mod client_branches;
+mod commands;
+mod cutter;
+mod hermitage;
+mod histories;
