@@ -3,9 +3,15 @@
 #![allow(unsafe_code)]
 
 pub mod aligned;
+pub mod bulk_writer;
 pub mod cpu_mask;
+#[cfg(feature = "cuda")]
+pub mod cuda;
+pub mod descriptors;
 pub mod engine;
 pub mod log_file;
+pub mod mapping;
 pub mod partition;
+pub mod privileges;
 pub mod process;
 pub mod thread_user;

@@ -90,14 +90,8 @@ impl Machine {
         machine
     }
 
-    /// Finds a GPU by its UUID, with or without `GPU-`, or by its PCI address, with any width of domain or none.
     pub fn gpu(&self, name: &str) -> Option<&Gpu> {
-        let bare_uuid = |text: &str| text.to_ascii_lowercase().trim_start_matches("gpu-").to_owned();
-        let address = pci_address(name);
-        self.gpus.iter().find(|gpu| match address {
-            Some(_) => pci_address(&gpu.pci) == address,
-            None => gpu.uuid.as_deref().is_some_and(|uuid| bare_uuid(uuid) == bare_uuid(name)),
-        })
+        self.gpus.iter().find(|gpu| names_gpu(name, &gpu.pci, gpu.uuid.as_deref()))
     }
 
     /// Replaces each of `nodes` by the closest of the `allowed` nodes that has memory.
@@ -126,6 +120,15 @@ impl Machine {
             2 * self.distance(anchor.node, core.node) + u64::from(anchor.l3_group != core.l3_group)
         };
         anchors.iter().map(from).min().unwrap_or(0)
+    }
+}
+
+/// A name is a UUID, with or without `GPU-`, or a PCI address, with any width of domain or none.
+pub fn names_gpu(name: &str, pci: &str, uuid: Option<&str>) -> bool {
+    let bare_uuid = |text: &str| text.to_ascii_lowercase().trim_start_matches("gpu-").to_owned();
+    match pci_address(name) {
+        Some(address) => pci_address(pci) == Some(address),
+        None => uuid.is_some_and(|uuid| bare_uuid(uuid) == bare_uuid(name)),
     }
 }
 

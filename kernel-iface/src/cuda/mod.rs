@@ -1,0 +1,162 @@
+//! The parts of CUDA's driver API that leases need. The driver is loaded at run time, and may be absent.
+
+mod memory;
+mod probe;
+mod stream;
+
+use std::ffi::{CStr, c_char, c_int};
+use std::fmt;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUresult};
+
+pub use memory::Region;
+pub use probe::{Probe, probe_word};
+pub use stream::{Event, EventHandle, Stream};
+
+/// The first with every call that is made here. cudarc panics at a symbol that is missing.
+const DRIVER_VERSION_MIN: c_int = 12_000;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    pub is_out_of_memory: bool,
+    message: String,
+}
+
+impl Error {
+    fn new(message: impl Into<String>) -> Self {
+        Self { is_out_of_memory: false, message: message.into() }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+fn check(call: &str, result: CUresult) -> Result<()> {
+    let Err(error) = result.result() else { return Ok(()) };
+    let name = error.error_name().map_or("an unknown error".into(), CStr::to_string_lossy);
+    let is_out_of_memory = result == CUresult::CUDA_ERROR_OUT_OF_MEMORY;
+    Err(Error { is_out_of_memory, message: format!("{call} failed with {name}") })
+}
+
+/// Makes a driver call whose failure names it.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::cuda::check(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+    };
+}
+use call;
+
+/// A GPU that this process can see.
+#[derive(Clone, Debug)]
+pub struct Device {
+    /// As `nvidia-smi` prints it, with `GPU-`.
+    pub uuid: String,
+    pub pci: String,
+    pub model: String,
+    number: sys::CUdevice,
+}
+
+pub fn devices() -> Result<Vec<Device>> {
+    // SAFETY: loading the system's driver runs its initializers, which CUDA allows at any time.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::new("no NVIDIA driver is installed: libcuda.so.1 was not found"));
+    }
+    let (mut version, mut count) = (0, 0);
+    // SAFETY: the library is there, and each pointer is to a live integer.
+    unsafe {
+        call!(cuInit(0))?;
+        call!(cuDriverGetVersion(&raw mut version))?;
+        call!(cuDeviceGetCount(&raw mut count))?;
+    }
+    if version < DRIVER_VERSION_MIN {
+        return Err(Error::new(format!(
+            "the NVIDIA driver supports CUDA {}, and 12 is needed",
+            version / 1000
+        )));
+    }
+    (0..count).map(Device::describe).collect()
+}
+
+impl Device {
+    fn describe(ordinal: c_int) -> Result<Self> {
+        const TEXT_BYTES: u8 = 128;
+        let (mut number, mut uuid) = (0, sys::CUuuid { bytes: [0; 16] });
+        let [mut pci, mut model] = [[0_u8; TEXT_BYTES as usize]; 2];
+        // SAFETY: the driver is initialized, and each pointer is to as much as the call is told or documents.
+        unsafe {
+            call!(cuDeviceGet(&raw mut number, ordinal))?;
+            call!(cuDeviceGetUuid_v2(&raw mut uuid, number))?;
+            call!(cuDeviceGetPCIBusId(pci.as_mut_ptr().cast(), TEXT_BYTES.into(), number))?;
+            call!(cuDeviceGetName(model.as_mut_ptr().cast(), TEXT_BYTES.into(), number))?;
+        }
+        let text =
+            |bytes| CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned();
+        let hex = format!("{:032x}", u128::from_be_bytes(uuid.bytes.map(byte)));
+        let uuid = ["GPU", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-");
+        Ok(Self { uuid, pci: text(&pci).to_ascii_lowercase(), model: text(&model), number })
+    }
+}
+
+fn byte(character: c_char) -> u8 {
+    character.to_ne_bytes()[0]
+}
+
+/// A GPU's primary context: the one that the CUDA runtime, and so every framework, uses too.
+#[derive(Clone, Debug)]
+pub struct Gpu(Arc<Context>);
+
+#[derive(Debug)]
+struct Context {
+    device: sys::CUdevice,
+    handle: Handle<sys::CUctx_st>,
+}
+
+#[derive(Debug)]
+struct Handle<T>(*mut T);
+
+// SAFETY: the driver's objects may be used from any thread, and from several at once.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
+impl Gpu {
+    pub fn open(uuid: &str) -> Result<Self> {
+        let found = devices()?.into_iter().find(|device| device.uuid == uuid);
+        let hidden = || Error::new(format!("this process cannot see {uuid}; check CUDA_VISIBLE_DEVICES"));
+        let (device, mut handle) = (found.ok_or_else(hidden)?.number, std::ptr::null_mut());
+        // SAFETY: the driver is initialized, and the pointer is to a live handle.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&raw mut handle, device)) }?;
+        Ok(Self(Arc::new(Context { device, handle: Handle(handle) })))
+    }
+
+    /// Waits for all of this process's work there. It fails for good after an error that is sticky.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the context is current.
+        self.enter(|| unsafe { call!(cuCtxSynchronize()) })
+    }
+
+    /// Makes the context current for `work`, and leaves the thread as it was.
+    pub fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        // SAFETY: the context is retained for as long as `self` lives.
+        unsafe { call!(cuCtxPushCurrent_v2(self.0.handle.0)) }?;
+        let (result, mut popped) = (work(), std::ptr::null_mut());
+        // SAFETY: it undoes the push, and the pointer is to a live handle.
+        unsafe { sys::cuCtxPopCurrent_v2(&raw mut popped) };
+        result
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: it undoes the one retain, and everything made in the context held a `Gpu`.
+        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
+    }
+}
