@@ -8,6 +8,9 @@ pub mod client;
 pub mod bench;
 #[cfg(feature = "daemon")]
 #[doc(hidden)]
+pub mod buffers;
+#[cfg(feature = "daemon")]
+#[doc(hidden)]
 pub mod cli;
 #[cfg(feature = "daemon")]
 #[doc(hidden)]
@@ -18,6 +21,8 @@ pub mod domain;
 #[cfg(feature = "daemon")]
 #[doc(hidden)]
 pub mod flows;
+#[cfg(feature = "daemon")]
+mod pool;
 #[doc(hidden)]
 pub mod protocol;
 #[cfg(feature = "daemon")]

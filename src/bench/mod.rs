@@ -2,6 +2,7 @@
 //!
 //! A suite is one file with a `run` function, and one line in [`SUITES`].
 
+mod blob;
 mod chain;
 mod commit;
 mod dialects;
@@ -32,6 +33,7 @@ pub struct Suite {
 pub const SUITES: &[Suite] = &[
     Suite { name: "commit", unit: "guarded commits", run: commit::run },
     Suite { name: "chain", unit: "dependent steps", run: chain::run },
+    Suite { name: "blob", unit: "GiB, or commits", run: blob::run },
 ];
 
 /// What the user chose.

@@ -66,6 +66,8 @@ enum Command {
     Call(call::Args),
     /// Measure a daemon of its own on this machine, beside Valkey or Redis if one is installed
     Bench(bench::Args),
+    #[command(name = crate::buffers::WORKER_COMMAND, hide = true)]
+    CudaWorker { user: String },
 }
 
 pub fn main() -> ExitCode {
@@ -79,6 +81,7 @@ pub fn main() -> ExitCode {
         Command::Log(args) => log::run(args, &global),
         Command::Call(args) => call::run(args, &global),
         Command::Bench(args) => bench::run(args, &global),
+        Command::CudaWorker { user } => crate::buffers::serve_cuda(&user).map_err(Into::into),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

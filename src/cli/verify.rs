@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::output;
 use super::serve::StoreArgs;
+use crate::buffers::BlobDirectory;
 use crate::protocol::Text;
 use crate::store::{FileSystem, Location, Lock, Store};
 
@@ -23,6 +24,8 @@ struct Checked {
     decisions: u64,
     effects: u64,
     disk_bytes: u64,
+    blobs: u64,
+    blob_bytes: u64,
 }
 
 pub fn run(args: Args, global: &super::Global) -> anyhow::Result<()> {
@@ -33,10 +36,16 @@ pub fn run(args: Args, global: &super::Global) -> anyhow::Result<()> {
     if global.json {
         return output::json(&serde_json::json!({"ok": true, "domains": domains}));
     }
-    let rows = domains.iter().map(|Checked { domain, index, keys, decisions, effects, disk_bytes }| {
-        [domain as &dyn ToString, index, keys, decisions, effects, disk_bytes].map(ToString::to_string)
-    });
-    output::table(["DOMAIN", ">INDEX", ">KEYS", ">DECISIONS", ">EFFECTS", ">DISK BYTES"], rows)?;
+    let rows = domains.iter().map(
+        |Checked { domain, index, keys, decisions, effects, disk_bytes, blobs, blob_bytes }| {
+            [domain as &dyn ToString, index, keys, decisions, effects, disk_bytes, blobs, blob_bytes]
+                .map(ToString::to_string)
+        },
+    );
+    output::table(
+        ["DOMAIN", ">INDEX", ">KEYS", ">DECISIONS", ">EFFECTS", ">DISK BYTES", ">BLOBS", ">BLOB BYTES"],
+        rows,
+    )?;
     output::print("The store is sound.")
 }
 
@@ -44,6 +53,7 @@ pub fn run(args: Args, global: &super::Global) -> anyhow::Result<()> {
 fn check(location: &Location) -> anyhow::Result<Checked> {
     let recovered = location.recover(0)?;
     let (facts, usage) = (&recovered.facts, recovered.facts.usage());
+    let (blobs, blob_bytes) = BlobDirectory::of(recovered.files.path()).verify(facts.named_blobs())?;
     Ok(Checked {
         domain: facts.charter().name.clone(),
         index: facts.index(),
@@ -51,5 +61,7 @@ fn check(location: &Location) -> anyhow::Result<Checked> {
         decisions: usage.decisions,
         effects: usage.effects,
         disk_bytes: recovered.files.bytes(),
+        blobs,
+        blob_bytes,
     })
 }

@@ -44,7 +44,7 @@ impl Begin {
 /// failed it cannot commit, because it might then commit half of what was meant.
 #[derive(Debug)]
 pub struct Branch {
-    domain: Domain,
+    pub(super) domain: Domain,
     /// What to begin with, while there is no `handle`. Beginning at the first read saves a round trip.
     begin: BranchBegin,
     handle: Option<Handle>,
@@ -203,7 +203,7 @@ impl Branch {
         let _ = self.attempt(|branch| branch.payload.write(key, change));
     }
 
-    fn id(&mut self) -> Result<Text, Error> {
+    pub(super) fn id(&mut self) -> Result<Text, Error> {
         loop {
             match &self.handle {
                 Some(handle) => return Ok(handle.id.clone()),

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
@@ -41,6 +42,8 @@ pub(super) struct Connection {
     socket: PathBuf,
     state: Mutex<State>,
     changed: Condvar,
+    /// Held by the one call that expects a descriptor, so that whichever arrives is its own.
+    descriptor_turn: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -55,6 +58,7 @@ struct State {
     /// A thread sleeps on the socket. Nobody else may read, or it could sleep through its own reply.
     has_reader: bool,
     followers: usize,
+    descriptor: Option<io::Result<OwnedFd>>,
 }
 
 type Locked<'a> = MutexGuard<'a, State>;
@@ -62,7 +66,13 @@ type Locked<'a> = MutexGuard<'a, State>;
 impl Connection {
     pub fn open(options: Options) -> Result<Self, Error> {
         let socket = options.socket.clone().unwrap_or_else(paths::client_socket);
-        let connection = Self { options, socket, state: Mutex::default(), changed: Condvar::new() };
+        let connection = Self {
+            options,
+            socket,
+            state: Mutex::default(),
+            changed: Condvar::new(),
+            descriptor_turn: Mutex::default(),
+        };
         let link = connection.open_link(&[]).map_err(|cause| connection.unreachable(&cause))?;
         connection.lock().link = Some(link);
         Ok(connection)
@@ -115,6 +125,13 @@ impl Connection {
             Some(Call::Ended(reply)) => reply,
             _ => unreachable!("a call is kept until it ends, and is taken once"),
         }
+    }
+
+    /// The result of `call`, and the descriptor that came with its reply.
+    pub fn with_descriptor<T>(&self, call: impl FnOnce() -> T) -> (T, io::Result<OwnedFd>) {
+        let _turn = self.descriptor_turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let result = call();
+        (result, self.lock().descriptor.take().unwrap_or_else(|| Err(io::Error::other("none came"))))
     }
 
     pub fn forget(&self, id: u64) {
@@ -206,6 +223,7 @@ impl Connection {
                 *call = Call::Ended(Ok(message.to_vec()));
             }
         });
+        state.descriptor = link.descriptor.take().or(state.descriptor.take());
         received.unwrap_or_else(|cause| {
             state.link = None;
             let is_garbled = cause.kind() == io::ErrorKind::InvalidData;

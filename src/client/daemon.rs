@@ -1,3 +1,4 @@
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::connection::{Connection, Encode, OnLoss};
@@ -83,6 +84,16 @@ impl Client {
     #[doc(hidden)]
     pub fn call_once<M: Method + Send + 'static>(&self, request: M) -> Result<M::Output, Error> {
         Pending::send(&self.connection, encoder(request), OnLoss::Fail)?.wait()
+    }
+
+    /// As `call`, for a reply that comes with a descriptor, which this process may have had no room for.
+    #[doc(hidden)]
+    pub fn call_for_descriptor<M: Method + Send + 'static>(
+        &self,
+        request: M,
+    ) -> Result<(M::Output, Result<OwnedFd, Error>), Error> {
+        let (result, descriptor) = self.connection.with_descriptor(|| self.call(request));
+        Ok((result?, descriptor.map_err(|cause| Error::local("receive a descriptor", cause))))
     }
 
     /// For destructors: it neither waits nor reconnects.

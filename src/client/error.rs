@@ -36,6 +36,11 @@ pub enum Error {
     #[error("unintelligible reply: {cause}")]
     #[non_exhaustive]
     Protocol { cause: String },
+
+    /// Something failed in this process: mapping a buffer, reading a blob, or a call to CUDA.
+    #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
+    Local { action: &'static str, cause: String },
 }
 
 impl Error {
@@ -55,6 +60,10 @@ impl Error {
 
     pub(super) fn not_committed(decision: Decision) -> Self {
         Self::NotCommitted(Box::new(decision))
+    }
+
+    pub(super) fn local(action: &'static str, cause: impl ToString) -> Self {
+        Self::Local { action, cause: cause.to_string() }
     }
 
     pub(super) fn in_doubt(key: &CommitKey, cause: impl ToString) -> Self {

@@ -2,16 +2,17 @@
 
 use std::io;
 use std::net::Shutdown;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use kernel_iface::descriptors;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::socket::{MsgFlags, recv, send};
+use nix::sys::socket::{MsgFlags, send};
 
 use crate::protocol::limits::REPLY_BYTES_MAX;
 use crate::protocol::wire::{self, Encoding, Framer, Id, MESSAGEPACK_GREETING};
@@ -28,6 +29,8 @@ pub(super) struct Link {
     incoming: Vec<u8>,
     received: usize,
     framer: Framer,
+    /// The latest to arrive.
+    pub descriptor: Option<io::Result<OwnedFd>>,
 }
 
 impl Link {
@@ -43,6 +46,7 @@ impl Link {
             incoming: Vec::new(),
             received: 0,
             framer: Framer::new(encoding, REPLY_BYTES_MAX),
+            descriptor: None,
         })
     }
 
@@ -80,9 +84,13 @@ impl Link {
         if self.incoming.len() < self.received + READ_BYTES {
             self.incoming.resize(self.received + READ_BYTES, 0);
         }
-        match recv(self.socket.as_raw_fd(), &mut self.incoming[self.received..], MsgFlags::MSG_DONTWAIT) {
-            Ok(0) => return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the daemon hung up")),
-            Ok(bytes) => self.received += bytes,
+        let unfilled = &mut self.incoming[self.received..];
+        match descriptors::receive(self.socket.as_fd(), unfilled, MsgFlags::MSG_DONTWAIT) {
+            Ok((0, _)) => return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the daemon hung up")),
+            Ok((bytes, descriptor)) => {
+                self.received += bytes;
+                self.descriptor = descriptor.or(self.descriptor.take());
+            }
             Err(Errno::EAGAIN | Errno::EINTR) => return Ok(false),
             Err(errno) => return Err(errno.into()),
         }

@@ -16,6 +16,7 @@
 //! # Ok::<_, Error>(())
 //! ```
 
+mod blobs;
 mod branch;
 mod builders;
 mod chain;
@@ -25,6 +26,8 @@ mod domain;
 mod effects;
 mod error;
 mod fence;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod link;
 mod options;
 mod owner;
@@ -35,12 +38,15 @@ mod tentative;
 mod transact;
 mod verdict;
 
+pub use blobs::{BlobReader, Buffer};
 pub use branch::{Begin, Branch};
 pub use builders::{Proposal, Role, Settings};
 pub use chain::{Chain, ChainEvent};
 pub use daemon::Client;
 pub use domain::Domain;
 pub use error::Error;
+#[cfg(feature = "cuda")]
+pub use gpu::{Completion, DevicePending, DeviceWork, GpuBuffer, StaleBuffer};
 pub use options::Options;
 pub use owner::Owner;
 pub use pending::Pending;
@@ -49,12 +55,13 @@ pub use verdict::{Committing, Verdict};
 
 #[doc(inline)]
 pub use crate::protocol::{
-    Action, BranchEvent, BranchEventKind, BranchEvents, BranchInfo, BranchState, Capability, Changes,
-    Claimed, CommitInfo, CommitKey, CommitStatus, Commits, ComputeProgress, ConflictClass, Counters,
-    Decision, DecisionProgress, DomainInfo, Durability, Effect, EffectInfo, EffectStatus, EffectsProgress,
-    Entries, Entry, ErrorKind, Invariant, InvariantKind, IoEngine, IoStatus, Isolation, KeyStatus,
-    ObserverProgress, Outcome, OwnerInfo, Policy, PrepareProgress, Progress, Receipt, RejectReason, Resource,
-    Retry, Scanned, ShardStatus, Status, Text, Usage, Value, VerifyProgress, wire::Encoding,
+    Action, Blob, BlobDigest, BranchEvent, BranchEventKind, BranchEvents, BranchInfo, BranchState,
+    Capability, Changes, Claimed, CommitInfo, CommitKey, CommitStatus, Commits, ComputeProgress,
+    ConflictClass, Counters, Decision, DecisionProgress, DomainInfo, Durability, Effect, EffectInfo,
+    EffectStatus, EffectsProgress, Entries, Entry, ErrorKind, Invariant, InvariantKind, IoEngine, IoStatus,
+    Isolation, KeyStatus, Memory, ObserverProgress, Outcome, OwnerInfo, Policy, PrepareProgress, Progress,
+    Receipt, RejectReason, Resource, Retry, Scanned, ShardStatus, Status, Text, Usage, Value, VerifyProgress,
+    wire::Encoding,
 };
 
 /// Rounds up, so that a short time never turns into none.

@@ -29,6 +29,7 @@ pub struct Config {
     /// After this long without an answer from the disk, a domain gives up its unflushed decisions.
     pub write_timeout_ms: NonZeroU64,
     pub domain: Limits,
+    pub buffers: crate::buffers::Config,
 }
 
 impl Default for Config {
@@ -45,6 +46,7 @@ impl Default for Config {
             checkpoint_bytes: const { NonZeroU64::new(64 << 20).unwrap() },
             write_timeout_ms: const { NonZeroU64::new(30_000).unwrap() },
             domain: Limits::default(),
+            buffers: crate::buffers::Config::default(),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crossbeam::channel::Receiver;
 
 use super::connection::Caller;
+use super::leases;
 use super::mailbox::{ControlMessage, Responder};
 use super::registry::Registry;
 use super::shared::Shared;
@@ -22,7 +23,7 @@ impl Control {
                 ControlMessage::Request { caller, request, responder } => {
                     self.handle(&caller, request, responder)
                 }
-                ControlMessage::Disconnected(connection) => tracing::trace!(?connection, "closed"),
+                ControlMessage::Disconnected(connection) => self.shared.buffers.disconnect(connection),
             }
         }
     }
@@ -34,6 +35,10 @@ impl Control {
             R::DomainCreate(params) => self.registry.create(caller.uid, params),
             R::DomainList(params) => self.registry.list(caller.uid, &params),
             R::DomainDelete(params) => self.registry.delete(caller.uid, &params.domain),
+            R::BufferLease(params) => return leases::lease(&self.shared, params, None, responder),
+            R::BufferRelease(params) => return leases::release(&self.shared, &params, responder),
+            R::BufferLaunch(params) => return leases::launch(&self.shared, params, responder),
+            R::BufferStatus(params) => return leases::status(&self.shared, &params, responder),
         };
         responder.respond(answer);
     }

@@ -2,9 +2,12 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::time::Duration;
 
 use kernel_iface::log_file::{self, WriteMode};
 
+use crate::buffers::BlobDirectory;
+use crate::domain::BlobFile;
 use crate::protocol::Durability;
 use crate::store::{DomainFiles, Error, Recovered, Segment};
 
@@ -14,6 +17,13 @@ pub struct Loaded {
     pub mode: WriteMode,
     /// One for each of the log's segments that has room.
     pub open_segments: Vec<Arc<File>>,
+    pub blobs: FoundBlobs,
+}
+
+pub struct FoundBlobs {
+    pub directory: BlobDirectory,
+    /// With their ages.
+    pub files: Vec<(BlobFile, Duration)>,
 }
 
 impl Loaded {
@@ -24,9 +34,15 @@ impl Loaded {
             _ => WriteMode::Synchronous,
         };
         recovered.files.tidy()?;
+        let directory = BlobDirectory::of(recovered.files.path());
+        let files = directory.recover().map_err(|cause| {
+            let (path, cause) = (recovered.files.path().into(), std::io::Error::other(format!("{cause:#}")));
+            Error::Io { action: "recover the blobs of", path, cause }
+        })?;
+        let blobs = FoundBlobs { directory, files };
         let open_segments =
             recovered.log.segments().map(|segment| open_segment(&recovered.files, segment, mode));
-        Ok(Self { open_segments: open_segments.collect::<Result<_, _>>()?, recovered, mode })
+        Ok(Self { open_segments: open_segments.collect::<Result<_, _>>()?, recovered, mode, blobs })
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst, fence};
 
@@ -10,8 +11,9 @@ use kernel_iface::engine::Doorbell;
 
 use super::connection::{Caller, Connection, Response};
 use super::loading::Loaded;
-use crate::domain::{Call, Charter, ConnectionId};
-use crate::protocol::{DaemonRequest, DomainInfo, DomainRequest};
+use super::tenant::StoredBlob;
+use crate::domain::{Attachment, Call, Charter, ConnectionId};
+use crate::protocol::{DaemonRequest, DomainInfo, DomainRequest, Error, Reply};
 use crate::store::{self, DomainFiles, Location, Position, Segment};
 
 pub enum Message {
@@ -52,6 +54,12 @@ pub enum Message {
     Finished {
         number: u64,
         job: Job,
+    },
+    BlobStored(StoredBlob),
+    /// Says whether it still stands.
+    Judge {
+        attachment: Attachment,
+        done: Sender<bool>,
     },
 
     /// Takes no more requests, and says whether every decision is stored.
@@ -142,6 +150,13 @@ pub struct Responder {
 }
 
 impl Responder {
+    pub fn respond_with_descriptor(self, answer: Result<(impl Into<Reply>, OwnedFd), Error>) {
+        self.respond(match answer {
+            Ok((reply, descriptor)) => Response { answer: Ok(reply.into()), descriptor: Some(descriptor) },
+            Err(error) => Err(error).into(),
+        });
+    }
+
     pub fn respond(self, response: impl Into<Response>) {
         let Self { home, call, is_from_control } = self;
         home.send(Message::Response { call, response: response.into(), is_from_control });

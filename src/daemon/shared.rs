@@ -8,7 +8,8 @@ use hashbrown::HashMap;
 use super::budget::Budget;
 use super::config::Config;
 use super::mailbox::{ControlMessage, Mailbox};
-use super::pool::Pool;
+use crate::buffers::Buffers;
+use crate::pool::Pool;
 use crate::protocol::{Error, ErrorKind, Status, Text};
 
 pub struct Shared {
@@ -17,6 +18,7 @@ pub struct Shared {
     pub shards: Vec<Mailbox>,
     pub control: Sender<ControlMessage>,
     pub routes: Routes,
+    pub buffers: Arc<Buffers>,
     /// The footprints of all domains.
     pub memory: Arc<Budget>,
     /// Commits may be waiting for these.

@@ -14,9 +14,10 @@ use tracing::warn;
 
 use super::config::Config;
 use super::mailbox::{ControlMessage, Inbox, mailbox};
-use super::pool::Pool;
 use super::shard::Shard;
 use super::shared::{Routes, Shared};
+use crate::buffers::Buffers;
+use crate::pool::Pool;
 use crate::protocol::{IoEngine, IoStatus, PROTOCOL_VERSION, ShardStatus, Status};
 use crate::store::{Lock, Store};
 
@@ -30,7 +31,9 @@ pub fn start_shards(
     store: &Store,
     lock: &Arc<Lock>,
 ) -> anyhow::Result<(Arc<Shared>, Receiver<ControlMessage>)> {
-    let (cpus, io) = (choose_cpus(&config, data)?, choose_io(&config, store, lock)?);
+    let machine = Machine::discover()?;
+    let (cpus, io) = (choose_cpus(&config, &machine, data)?, choose_io(&config, store, lock)?);
+    let buffers = Buffers::start(config.buffers.clone(), machine, &io)?;
     let (shards, inboxes): (_, Vec<_>) = cpus.iter().map(|_| mailbox()).collect::<io::Result<_>>()?;
     let (control, control_messages) = unbounded();
     let status = Status {
@@ -47,6 +50,7 @@ pub fn start_shards(
         shards,
         control,
         routes: Routes::default(),
+        buffers,
         memory: Arc::default(),
         segment_pool: Pool::start("segments", threads)?,
         upkeep_pool: Pool::start("upkeep", threads)?,
@@ -56,11 +60,11 @@ pub fn start_shards(
         start_shard(number, inbox, shared.clone(), lock.clone())
             .with_context(|| format!("cannot start shard {number}"))?;
     }
+    super::leases::start_monitor(shared.clone())?;
     Ok((shared, control_messages))
 }
 
-fn choose_cpus(config: &Config, data: &Path) -> anyhow::Result<Vec<usize>> {
-    let machine = Machine::discover()?;
+fn choose_cpus(config: &Config, machine: &Machine, data: &Path) -> anyhow::Result<Vec<usize>> {
     let (allowed, mut cpus) = (machine.cpus(), config.shard_cpus.clone());
     let count = match config.shards {
         _ if !cpus.is_empty() => cpus.len(),
@@ -72,7 +76,7 @@ fn choose_cpus(config: &Config, data: &Path) -> anyhow::Result<Vec<usize>> {
         warn!(cpu, "`shard_cpus` names a CPU that the daemon may not use, so it chooses its own");
         cpus.clear();
     }
-    Ok(if cpus.is_empty() { topology::shard_cpus(&machine, count, data) } else { cpus })
+    Ok(if cpus.is_empty() { topology::shard_cpus(machine, count, data) } else { cpus })
 }
 
 fn choose_io(config: &Config, store: &Store, lock: &Lock) -> io::Result<IoStatus> {

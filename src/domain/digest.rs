@@ -96,6 +96,8 @@ impl Transcript {
             Value::Integer(integer) => self.tag(b'i').number(integer.cast_unsigned()),
             Value::Text(text) => self.tag(b't').text(text),
             Value::Bytes(bytes) => self.tag(b'b').bytes(bytes),
+            // Its size follows from its digest, and a resend may leave it out.
+            Value::Blob(blob) => self.tag(b'o').bytes(blob.digest.as_bytes()),
         }
     }
 

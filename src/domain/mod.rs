@@ -5,6 +5,7 @@
 //!
 //! `facts` is what records build, in service and in recovery alike. Everything else here dies with the process.
 
+mod blobs;
 mod branches;
 mod context;
 mod digest;
@@ -17,14 +18,16 @@ mod requests;
 mod schedule;
 mod waits;
 
+pub use blobs::BlobFile;
 pub use context::{Call, Charter, ConnectionId, Limits, Now, Room};
 pub use digest::Digest;
 pub use facts::{Facts, Image};
 pub use journal::Batch;
 pub use record::{Malformed, Record};
-pub use requests::Errand;
+pub use requests::{Attachment, Errand};
 
 use crate::protocol::{Answer, Capability, Counters, DomainInfo, DomainRequest, Durability, Usage};
+use blobs::Blobs;
 use branches::Branches;
 use context::Unhashed;
 use digest::Secrets;
@@ -41,6 +44,7 @@ pub struct Domain {
     holds: Holds,
     schedule: Schedule,
     branches: Branches,
+    blobs: Blobs,
     waits: Waits,
     errands: Vec<(Call, Errand)>,
     secrets: Secrets,
@@ -66,6 +70,7 @@ impl Domain {
             holds: Holds::start(&facts.roles, now),
             schedule: Schedule::start(&facts.outbox, now),
             branches: Branches::new(secrets.next().short()),
+            blobs: Blobs::default(),
             waits: Waits::default(),
             errands: Vec::new(),
             published: journal.visible(),
@@ -97,6 +102,7 @@ impl Domain {
         self.expire_branches();
         self.catch_up();
         self.waits.expire(now, self.published, self.branches.events.end());
+        self.doom_blobs();
         self.catch_up();
         // Last, because a woken watcher must find the history that woke it.
         self.facts.forget(self.published, now);
@@ -110,6 +116,7 @@ impl Domain {
             self.schedule.next_deadline_ms(),
             self.branches.next_deadline_ms(),
             self.waits.next_deadline_ms(),
+            self.blobs.next_deadline_ms(),
             self.facts.history.next_deadline_ms(self.published),
         ];
         deadlines.into_iter().flatten().min()
@@ -215,6 +222,8 @@ impl Domain {
         let usage = Usage {
             branches: self.branches.open_count() as u64,
             memory_bytes_max: self.limits.memory_bytes,
+            blobs: self.blobs.count(),
+            blob_bytes: self.blobs.bytes(),
             ..self.facts.usage()
         };
         let counters = self.counters.0.clone();
@@ -229,6 +238,7 @@ impl Domain {
             if self.published < self.visible() {
                 self.publish();
             }
+            self.note_mentions();
             let Some((call, request)) = self.waits.resume_next(self.now) else { return };
             self.dispatch(call, request);
         }

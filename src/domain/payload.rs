@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::digest::{Digest, Transcript};
 use super::record::Intent;
 use crate::protocol::ErrorKind::Invalid;
-use crate::protocol::{Change, CommitKey, Effect, Error, Policy, Text, Value, Write};
+use crate::protocol::{Blob, Change, CommitKey, Effect, Error, Policy, Text, Value, Write};
 
 #[derive(Clone, Debug, Default, Hash)]
 pub struct Payload {
@@ -51,6 +51,16 @@ impl Payload {
             transcript.optional_text(order.as_deref()).optional_text(compensates.as_deref());
         }
         transcript.finish()
+    }
+
+    pub fn blobs_mut(&mut self) -> impl Iterator<Item = &mut Blob> {
+        let written = self.writes.iter_mut().filter_map(|write| match &mut write.change {
+            Change::Put(value) => Some(value),
+            Change::Delete | Change::Add(_) => None,
+        });
+        let values = written.chain(self.effects.iter_mut().map(|effect| &mut effect.payload));
+        values
+            .filter_map(|value| if let Value::Blob(blob) = value { Some(Arc::make_mut(blob)) } else { None })
     }
 
     pub fn added_keys(&self) -> impl Iterator<Item = Text> {

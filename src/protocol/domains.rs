@@ -103,6 +103,8 @@ results! {
         memory_bytes: u64,
         memory_bytes_max: u64,
         disk_bytes: u64,
+        blobs: u64,
+        blob_bytes: u64,
     };
 
     /// What a domain has done since the daemon started.

@@ -83,6 +83,10 @@ protocol! {
         "domain.create" => DomainCreate -> Created,
         "domain.list" => DomainList -> Domains,
         "domain.delete" => DomainDelete -> Empty,
+        "buffer.lease" => BufferLease -> Leased,
+        "buffer.release" => BufferRelease -> Empty,
+        "buffer.launch" => BufferLaunch -> Launched,
+        "buffer.status" => BufferStatus -> BufferInfo,
     }
     domain {
         "domain.grant" => DomainGrant -> Empty,
@@ -112,6 +116,9 @@ protocol! {
         "effect.settle" => EffectSettle -> Empty,
         "effect.list" => EffectList -> Effects,
         "effect.resolve" => EffectResolve -> Empty,
+        "buffer.attach" => BufferAttach -> Empty,
+        "blob.store" => BlobStore -> Blob,
+        "blob.open" => BlobOpen -> BlobOpened,
     }
 }
 
@@ -158,6 +165,11 @@ replies! {
     BranchEvents with events,
     Claims with effects,
     Effects with effects,
+    Leased,
+    Launched,
+    BufferInfo,
+    Blob,
+    BlobOpened,
 }
 
 /// What the daemon says to a request.

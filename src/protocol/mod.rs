@@ -3,7 +3,9 @@
 #[macro_use]
 mod params;
 
+mod blobs;
 mod branches;
+mod buffers;
 mod commits;
 mod decision;
 mod domains;
@@ -19,7 +21,9 @@ mod text;
 mod value;
 pub mod wire;
 
+pub use blobs::*;
 pub use branches::*;
+pub use buffers::*;
 pub use commits::*;
 pub use decision::*;
 pub use domains::*;

@@ -7,7 +7,10 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{Text, limits};
+use super::{Blob, BlobDigest, Text, limits};
+
+/// At least what a blob's name takes, in memory and in any encoding.
+const BLOB_NAME_BYTES: usize = 128;
 
 /// What a key holds, or an effect carries. Clones share their bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -16,6 +19,7 @@ pub enum Value {
     Integer(i64),
     Text(Text),
     Bytes(Arc<[u8]>),
+    Blob(Arc<Blob>),
 }
 
 impl Value {
@@ -31,12 +35,17 @@ impl Value {
         if let Self::Bytes(bytes) = self { Some(bytes) } else { None }
     }
 
+    pub fn as_blob(&self) -> Option<Blob> {
+        if let Self::Blob(blob) = self { Some(**blob) } else { None }
+    }
+
     /// Bytes of content, as limits and quotas count them.
     pub(crate) fn size(&self) -> usize {
         match self {
             Self::Integer(_) => 0,
             Self::Text(text) => text.len(),
             Self::Bytes(bytes) => bytes.len(),
+            Self::Blob(_) => BLOB_NAME_BYTES,
         }
     }
 
@@ -47,6 +56,7 @@ impl Value {
             Self::Integer(_) => 0,
             Self::Text(text) => limits::wire_size(text),
             Self::Bytes(bytes) => bytes.len().div_ceil(3) * 4,
+            Self::Blob(_) => BLOB_NAME_BYTES,
         }
     }
 }
@@ -70,12 +80,15 @@ macro_rules! value_from {
 value_from!(i64 => Integer, i32 => Integer, u32 => Integer);
 value_from!(&str => Text, String => Text, Text => Text);
 value_from!(&[u8] => Bytes, Vec<u8> => Bytes);
+value_from!(Blob => Blob);
 
 /// The forms that are spelt as an object.
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Tagged {
-    base64: String,
+    base64: Option<String>,
+    blob: Option<BlobDigest>,
+    bytes: Option<u64>,
 }
 
 impl Serialize for Value {
@@ -84,9 +97,10 @@ impl Serialize for Value {
             Self::Integer(integer) => output.serialize_i64(*integer),
             Self::Text(text) => output.serialize_str(text),
             Self::Bytes(bytes) if output.is_human_readable() => {
-                Tagged { base64: BASE64.encode(bytes) }.serialize(output)
+                output.collect_map([("base64", BASE64.encode(bytes))])
             }
             Self::Bytes(bytes) => output.serialize_bytes(bytes),
+            Self::Blob(blob) => blob.serialize(output),
         }
     }
 }
@@ -103,7 +117,7 @@ impl<'de> Visitor<'de> for ValueVisitor {
     type Value = Value;
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("a signed 64-bit integer, text or bytes")
+        formatter.write_str("a signed 64-bit integer, text, bytes or a blob")
     }
 
     fn visit_i64<E: de::Error>(self, integer: i64) -> Result<Value, E> {
@@ -124,8 +138,13 @@ impl<'de> Visitor<'de> for ValueVisitor {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Value, A::Error> {
-        let Tagged { base64 } = Tagged::deserialize(MapAccessDeserializer::new(map))?;
         let malformed = |error| de::Error::custom(format_args!("malformed base64: {error}"));
-        BASE64.decode(base64).map(Value::from).map_err(malformed)
+        match Tagged::deserialize(MapAccessDeserializer::new(map))? {
+            Tagged { base64: Some(base64), blob: None, bytes: None } => {
+                BASE64.decode(base64).map(Value::from).map_err(malformed)
+            }
+            Tagged { base64: None, blob: Some(digest), bytes } => Ok(Blob { digest, bytes }.into()),
+            _ => Err(de::Error::custom("a value that is an object has `base64` alone, or `blob`")),
+        }
     }
 }

@@ -1,5 +1,8 @@
 //! Tests of the real binary, from outside. They are one program, because each would cost a link.
 
+mod blob_lifetimes;
+mod blobs;
+mod gpu;
 pub mod harness;
 pub mod powercut;
 

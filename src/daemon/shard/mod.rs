@@ -149,6 +149,14 @@ impl Shard {
                 _ = done.send(tenants.iter().filter_map(|tenant| tenant.describe(uid, env.shard)).collect());
             }
             Message::Finished { number, job } => tenants.touch(number).finished(job, env),
+            Message::BlobStored(stored) => match tenants.number_of(&stored.domain) {
+                Some(number) => tenants.touch(number).blob_stored(stored, env),
+                None => stored.refuse(),
+            },
+            Message::Judge { attachment, done } => {
+                let number = tenants.number_of(&attachment.domain);
+                _ = done.send(number.is_some_and(|number| tenants.touch(number).is_current(&attachment)));
+            }
             Message::Drain(done) => {
                 _ = done.send(
                     self.is_stopping && !tenants.has_active() && tenants.iter().all(Tenant::is_all_stored),

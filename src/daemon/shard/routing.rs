@@ -42,10 +42,11 @@ impl Shard {
                     connection.respond(call, Ok(env.shared.status.clone().into()).into());
                 }
                 Ok(Request::Daemon(request)) => {
-                    (connection.has_used_control, connection.awaits_control) = (true, true);
+                    let is_from_control = !steps_aside(&request);
+                    (connection.has_used_control, connection.awaits_control) = (true, is_from_control);
                     let home = env.shared.shards[env.shard].clone();
                     let (caller, responder) =
-                        (connection.caller.clone(), Responder { home, call, is_from_control: true });
+                        (connection.caller.clone(), Responder { home, call, is_from_control });
                     env.shared
                         .control
                         .send(ControlMessage::Request { caller, request, responder })
@@ -82,4 +83,10 @@ impl Shard {
             self.env.shared.control.send(ControlMessage::Disconnected(id)).expect(CONTROL_LIVES);
         }
     }
+}
+
+/// Whether it can take long, and changes nothing that a later request could depend on without its answer.
+fn steps_aside(request: &DaemonRequest) -> bool {
+    use DaemonRequest as R;
+    matches!(request, R::BufferLease(_) | R::BufferLaunch(_) | R::BufferStatus(_))
 }

@@ -3,9 +3,9 @@ use std::sync::Arc;
 use kernel_iface::engine::{Engine, Operation};
 
 use crate::daemon::mailbox::{Job, Message};
-use crate::daemon::pool::Pool;
 use crate::daemon::shared::Shared;
 use crate::domain::Now;
+use crate::pool::Pool;
 
 pub const ENGINE_WORKS: &str = "the I/O engine failed";
 

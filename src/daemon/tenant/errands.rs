@@ -1,24 +1,32 @@
 //! Does the I/O for requests that a domain has allowed and cannot answer by itself.
 
-use std::sync::Arc;
-
 use super::env::Env;
+use super::service::Service;
 use crate::daemon::mailbox::Responder;
 use crate::domain::Errand;
 use crate::protocol::limits::{Page, wire_size};
-use crate::protocol::{Answer, CommitInfo, Commits, ErrorKind};
-use crate::store::{DomainFiles, Landmark, Log, Position};
+use crate::protocol::{Answer, CommitInfo, Commits, Empty, ErrorKind};
+use crate::store::{DomainFiles, Landmark, Position};
 
 /// Field names, numbers, a role and two digests.
 const COMMIT_WIRE_BYTES: usize = 512;
 
-pub fn run(errand: Errand, responder: Responder, files: &Arc<DomainFiles>, log: &Log, env: &Env) {
+pub fn run(errand: Errand, responder: Responder, service: &Service, env: &Env) {
+    let (files, log) = (&service.upkeep.files, &service.writer.log);
     match errand {
         Errand::ListCommits { after_index, through_index, limit } => {
             let (files, span) = (files.clone(), (log.landmark_below(after_index), log.tail().position));
             let list =
                 move || responder.respond(list_commits(&files, span, (after_index, through_index), limit));
             env.shared.errand_pool.run(list);
+        }
+        Errand::StoreBlob { buffer, length } => {
+            service.blobs.store(&service.domain, &buffer, length, responder, env)
+        }
+        Errand::OpenBlob { file, verify } => service.blobs.open(file, verify, responder, env),
+        Errand::AttachBuffer { buffer, attachment } => {
+            let attached = env.shared.buffers.attach(responder.call.uid, &buffer, attachment);
+            responder.respond(attached.map(|()| Empty {}.into()));
         }
     }
 }

@@ -1,5 +1,6 @@
 //! A domain on its shard, through service, storage failures, recovery and deletion.
 
+mod blobs;
 mod env;
 mod errands;
 mod parking;
@@ -15,11 +16,12 @@ use hashbrown::HashMap;
 use kernel_iface::engine::Write;
 use tracing::{error, info};
 
+pub use blobs::StoredBlob;
 pub use env::{ENGINE_WORKS, Env};
 
 use super::loading::{Loaded, nonce};
 use super::mailbox::{Job, Responder};
-use crate::domain::{Call, Charter, ConnectionId};
+use crate::domain::{Attachment, Call, Charter, ConnectionId};
 use crate::protocol::{Answer, DomainInfo, DomainRequest, Error, ErrorKind, Text};
 use crate::store::{DomainFiles, Location, Position};
 use service::{Failure, Service};
@@ -111,8 +113,20 @@ impl Tenant {
         for (call, errand) in service.domain.take_errands() {
             let Some(&home) = self.visitors.get(&call.connection) else { continue };
             let responder = Responder { home: env.shared.shards[home].clone(), call, is_from_control: false };
-            errands::run(errand, responder, &service.upkeep.files, &service.writer.log, env);
+            errands::run(errand, responder, service, env);
         }
+        service.blobs.remove_freed(&mut service.domain, env);
+    }
+
+    pub fn blob_stored(&mut self, stored: StoredBlob, env: &Env) {
+        match &mut self.state {
+            State::Serving(service) => service.blobs.stored(&mut service.domain, stored, env),
+            State::Down(_) => stored.refuse(),
+        }
+    }
+
+    pub fn is_current(&self, attachment: &Attachment) -> bool {
+        matches!(&self.state, State::Serving(service) if service.domain.is_attachment_current(attachment))
     }
 
     pub fn written(&mut self, write: Write, result: io::Result<()>, env: &mut Env) {
@@ -162,7 +176,9 @@ impl Tenant {
             Plan::Recover { .. } => {
                 outage.jobs += 1;
                 let (location, direct) = (self.location.clone(), env.shared.status.io.direct);
+                let buffers = env.shared.buffers.clone();
                 env.delegate(&env.shared.upkeep_pool, location.number, move || {
+                    buffers.finish_removals();
                     let recovered = location.recover(nonce());
                     Job::Recovery(
                         recovered.and_then(|recovered| Loaded::new(recovered, direct)).map(Box::new),

@@ -4,6 +4,7 @@ use std::io;
 
 use kernel_iface::engine::Write;
 
+use super::blobs::Blobs;
 use super::env::Env;
 use super::parking::Parking;
 use super::upkeep::Upkeep;
@@ -35,6 +36,7 @@ pub struct Service {
     pub domain: Domain,
     pub writer: Writer,
     pub upkeep: Upkeep,
+    pub blobs: Blobs,
     parking: Parking,
     memory: Share,
 }
@@ -42,11 +44,12 @@ pub struct Service {
 impl Service {
     pub fn start(number: u64, loaded: Loaded, env: &Env) -> Self {
         let Recovered { files, facts, log, checkpoint_bytes, checkpointed_length } = loaded.recovered;
-        let domain = Domain::start(facts, env.shared.config.domain, random(), env.now);
+        let mut domain = Domain::start(facts, env.shared.config.domain, random(), env.now);
         Self {
             memory: env.shared.memory.share(domain.footprint_bytes()),
             writer: Writer::new(number, log, loaded.mode, loaded.open_segments),
             upkeep: Upkeep::new(number, files, checkpoint_bytes, checkpointed_length),
+            blobs: Blobs::start(loaded.blobs, &mut domain, env),
             parking: Parking::default(),
             domain,
         }

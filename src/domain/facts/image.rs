@@ -105,7 +105,9 @@ impl Facts {
 
     /// Takes the chunks of an image in order, before any record.
     pub fn restore(&mut self, chunk: &[u8]) -> Result<(), Malformed> {
-        items(chunk).try_for_each(|part| self.restore_part(part?))
+        items(chunk).try_for_each(|part| self.restore_part(part?))?;
+        self.forget_mentions();
+        Ok(())
     }
 
     fn restore_part(&mut self, part: Part) -> Result<(), Malformed> {

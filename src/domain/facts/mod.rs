@@ -4,6 +4,7 @@ mod history;
 mod image;
 mod invariants;
 mod ledger;
+mod mentions;
 mod outbox;
 mod roles;
 mod state;
@@ -12,6 +13,7 @@ use std::collections::BTreeMap;
 
 pub use image::Image;
 pub use ledger::{DECISION_BYTES, Prior};
+pub use mentions::Mention;
 pub use outbox::{Outbox, Phase, Unsettled, unsettled_bytes};
 pub use roles::Roles;
 pub use state::{Interval, NO_BRANCH, State, entry_bytes};
@@ -19,7 +21,7 @@ pub use state::{Interval, NO_BRANCH, State, entry_bytes};
 use super::context::ALL_CAPABILITIES;
 use super::record::{Commit, Event, Grant, Malformed, Record};
 use super::{Charter, Now};
-use crate::protocol::{Capability, Text, Usage};
+use crate::protocol::{BlobDigest, Capability, Text, Usage};
 use history::History;
 use invariants::Invariants;
 use ledger::Ledger;
@@ -89,7 +91,24 @@ impl Facts {
         }
         self.state.publish(self.index);
         self.forget(self.index, Now::default());
+        self.forget_mentions();
         Ok(())
+    }
+
+    /// The blobs that keys and unsettled effects name. One can come twice.
+    pub fn named_blobs(&self) -> impl Iterator<Item = BlobDigest> {
+        self.state.mentions.digests().chain(self.outbox.mentions.digests())
+    }
+
+    /// Old versions count while a snapshot can read them.
+    pub(super) fn names_blob(&self, digest: &BlobDigest) -> bool {
+        self.state.mentions.contains(digest) || self.outbox.mentions.contains(digest)
+    }
+
+    /// What recovery replays is no news.
+    fn forget_mentions(&mut self) {
+        self.state.mentions.news.clear();
+        self.outbox.mentions.news.clear();
     }
 
     /// `branch` is the serial of the branch that commits, if any. The error is a record that contradicts

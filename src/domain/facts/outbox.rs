@@ -6,6 +6,7 @@ use std::sync::Arc;
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
+use super::mentions::Mentions;
 use crate::domain::record::{EffectId, Intent, Malformed};
 use crate::protocol::{Outcome, Value};
 
@@ -52,6 +53,7 @@ pub struct Outbox {
     effects: OrdMap<EffectId, Unsettled>,
     /// The attempt that acknowledged each, or 0 if it was resolved.
     pub(super) contested: OrdMap<EffectId, u32>,
+    pub mentions: Mentions,
     bytes: u64,
 }
 
@@ -93,6 +95,7 @@ impl Outbox {
 
     pub(super) fn insert(&mut self, id: EffectId, effect: Unsettled) {
         self.bytes += effect.bytes();
+        self.mentions.add(&effect.intent.payload);
         self.effects.insert(id, effect);
     }
 
@@ -121,7 +124,10 @@ impl Outbox {
     }
 
     fn remove(&mut self, id: EffectId) -> Result<Unsettled, Malformed> {
-        self.effects.remove(&id).ok_or_else(|| unknown(id)).inspect(|effect| self.bytes -= effect.bytes())
+        let effect = self.effects.remove(&id).ok_or_else(|| unknown(id))?;
+        self.bytes -= effect.bytes();
+        self.mentions.remove(&effect.intent.payload);
+        Ok(effect)
     }
 
     fn remember(&mut self, id: EffectId, winner: u32) {

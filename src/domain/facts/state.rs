@@ -7,6 +7,7 @@ use std::ops::Bound;
 use hashbrown::HashMap;
 use imbl::OrdMap;
 
+use super::mentions::Mentions;
 use crate::protocol::{Text, Value};
 
 /// In place of a branch's serial, for a write by a proposal or from before this start.
@@ -94,6 +95,8 @@ pub struct State {
     /// Recent deletes, for validation alone: scans never walk them.
     graves: BTreeMap<Text, Touch>,
     burials: VecDeque<(u64, Text)>,
+    /// By current and old versions.
+    pub mentions: Mentions,
     key_count: u64,
     bytes: u64,
 }
@@ -156,7 +159,8 @@ impl State {
 
     pub(super) fn write(&mut self, key: Text, value: Option<Value>, index: u64, branch: u64) {
         let cell = Cell { touch: Touch { index, branch }, value };
-        let replaced = if cell.value.is_some() {
+        let replaced = if let Some(value) = &cell.value {
+            self.mentions.add(value);
             self.key_count += 1;
             self.bytes += entry_bytes(&key, cell.value.as_ref());
             self.cells.insert(key.clone(), cell)
@@ -219,6 +223,7 @@ impl State {
         let position = versions.partition_point(|version| version.until < until);
         let version = versions.remove(position).expect("each old version is released once");
         self.bytes -= entry_bytes(&key, Some(&version.value));
+        self.mentions.remove(&version.value);
         if versions.is_empty() {
             self.old.remove(&key);
             // Only a deleted key's cell is not counted, so most releases need no lookup.

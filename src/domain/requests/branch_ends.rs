@@ -82,6 +82,7 @@ impl Domain {
     pub(super) fn end_branch(&mut self, serial: u64, state: BranchState, decision: &Decision) -> Branch {
         let (branch, committers) = self.branches.end(serial, state, decision.clone());
         self.facts.state.unpin(branch.view.snapshot);
+        self.blobs.end_branch(serial, self.now);
         self.waits.wake(&Topic::BranchEnd(serial));
         committers.into_iter().for_each(|committer| self.answer_committer(committer, decision.clone()));
         branch

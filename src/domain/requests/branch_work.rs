@@ -195,7 +195,7 @@ impl Domain {
         at_once(Empty {})
     }
 
-    fn add_to_branch(&mut self, serial: u64, payload: Payload) -> Result<(), Error> {
+    fn add_to_branch(&mut self, serial: u64, mut payload: Payload) -> Result<(), Error> {
         let branch = self.branches.live(serial);
         let only_key = self.only_key(branch, payload.writes.iter().map(|write| &write.key))?;
         if !payload.is_empty() {
@@ -203,6 +203,7 @@ impl Domain {
             let bytes = record_bytes(&payload.writes, &payload.effects, 0) + INHERITED_BYTES * items;
             self.check_branch_bytes(branch.standing.uid, bytes)?;
         }
+        payload.blobs_mut().for_each(|blob| self.blobs.keep_for_branch(serial, blob.digest));
         self.branches.update(serial, |branch| {
             branch.draft.merge(payload)?;
             (branch.only_key, branch.used_ms) = (only_key, self.now.monotonic_ms);

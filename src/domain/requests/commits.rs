@@ -133,17 +133,18 @@ impl Domain {
         Ok(())
     }
 
-    /// Checks claims, arithmetic, invariants and room, and then decides.
+    /// Checks claims, blobs, arithmetic, invariants and room, and then decides.
     pub(super) fn commit(
         &mut self,
         ruling: Ruling,
         payload_digest: Digest,
-        payload: Payload,
+        mut payload: Payload,
         settles: &[Text],
         witness: Witness,
         branch: u64,
     ) -> Result<Receipt, Decision> {
         let settles = self.current_claims(settles)?;
+        self.resolve_blobs(&mut payload)?;
         let log_bytes = payload::record_bytes(&payload.writes, &payload.effects, settles.len());
         let mut sums = Vec::new();
         let writes = payload.writes.into_iter().map(|write| self.resolve_write(write, &mut sums));

@@ -1,6 +1,7 @@
 //! What a domain does with each request.
 
 mod access;
+mod blobs;
 mod branch_commits;
 mod branch_ends;
 mod branch_work;
@@ -9,13 +10,15 @@ mod effects;
 mod owners;
 mod reads;
 
+pub use blobs::Attachment;
+
 use super::facts::NO_BRANCH;
 use super::payload::record_bytes;
 use super::record::Event;
 use super::waits::Waiting;
-use super::{Call, Domain};
+use super::{BlobFile, Call, Domain};
 use crate::protocol::limits::NAME_BYTES_MAX;
-use crate::protocol::{Decision, DomainRequest, Durability, Error, ErrorKind, Reply};
+use crate::protocol::{Decision, DomainRequest, Durability, Error, ErrorKind, Reply, Text};
 
 /// At least the bytes of a record that is not a commit, leaving out its list if it has one.
 const CONTROL_RECORD_BYTES: u64 = 1152;
@@ -25,7 +28,24 @@ const CLAIM_BYTES: u64 = 16;
 #[derive(Clone, Debug, Hash)]
 pub enum Errand {
     /// Answer with the decisions in the log above `after_index`, and up to `through_index`.
-    ListCommits { after_index: u64, through_index: u64, limit: Option<usize> },
+    ListCommits {
+        after_index: u64,
+        through_index: u64,
+        limit: Option<usize>,
+    },
+    /// Make a durable file of the buffer, give it to `add_blob`, and answer with its name.
+    StoreBlob {
+        buffer: Text,
+        length: Option<u64>,
+    },
+    OpenBlob {
+        file: BlobFile,
+        verify: bool,
+    },
+    AttachBuffer {
+        buffer: Text,
+        attachment: Option<Attachment>,
+    },
 }
 
 enum Step {
@@ -75,6 +95,9 @@ impl Domain {
             R::EffectSettle(params) => self.settle(&call, &params),
             R::EffectList(params) => self.list_effects(&call, &params),
             R::EffectResolve(params) => self.resolve(&call, &params),
+            R::BufferAttach(params) => self.attach_buffer(&call, params),
+            R::BlobStore(params) => self.store_blob(&call, params),
+            R::BlobOpen(params) => self.open_blob(&call, &params),
         };
         // Whatever a guest is told, it is also told that its grant exists.
         let granted = self.granted_at(call.uid);

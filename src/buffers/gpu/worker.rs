@@ -1,0 +1,136 @@
+//! The CUDA process. It alone loads the driver, and it keeps nothing that the daemon cannot give a successor.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use kernel_iface::cuda::{self, Event, Gpu, Region};
+use kernel_iface::mapping::Mapping;
+use serde::Serialize;
+
+use super::messages::{self, Device, Failure, Order};
+use crate::protocol::Memory;
+
+/// Carries out the orders that come on standard input, until the daemon closes it.
+pub fn serve(user: &str) -> io::Result<()> {
+    let (socket, mut worker) = (io::stdin(), Worker::default());
+    loop {
+        let (order, descriptor) = match messages::receive(&socket) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
+            received => received?,
+        };
+        let descriptor = descriptor.ok_or_else(|| Failure::fatal("a descriptor is missing"));
+        match order {
+            Order::Start => answer(descriptor.and_then(|window| worker.start(user, window)), None),
+            Order::Allocate { uuid, bytes } => match worker.allocate(&uuid, bytes) {
+                Ok((memory, mapped_bytes)) => answer(Ok(mapped_bytes), Some(memory)),
+                Err(failure) => answer::<()>(Err(failure), None),
+            },
+            Order::Adopt { lease, uuid, memory, mapped_bytes, sequence_offset } => {
+                let region = descriptor.and_then(|shared| worker.map(&uuid, memory, shared, mapped_bytes));
+                answer(region.and_then(|region| worker.adopt(lease, region, sequence_offset)), None)
+            }
+            Order::Check { lease, sequence } => answer(worker.has_completed(lease, sequence), None),
+            Order::Read { lease, offset, bytes } => answer(worker.read(lease, offset, bytes), None),
+            Order::Forget { lease } => {
+                worker.leases.remove(&lease);
+                answer(Ok(()), None)
+            }
+        }?;
+    }
+}
+
+fn answer<T: Serialize>(result: Result<T, Failure>, descriptor: Option<OwnedFd>) -> io::Result<()> {
+    messages::send(&io::stdin(), &result, descriptor.as_ref().map(AsFd::as_fd))
+}
+
+struct Adopted {
+    region: Region,
+    event: Event,
+    sequence_offset: usize,
+}
+
+enum Window {
+    Pageable(Mapping),
+    Pinned(Region),
+}
+
+#[derive(Default)]
+struct Worker {
+    leases: BTreeMap<u64, Adopted>,
+    window: Option<Window>,
+    gpus: BTreeMap<String, Gpu>,
+}
+
+impl Worker {
+    fn start(&mut self, user: &str, window: OwnedFd) -> Result<Vec<Device>, Failure> {
+        kernel_iface::privileges::renounce(user).map_err(|cause| {
+            Failure::fatal(format_args!(
+                "cannot run CUDA as {user:?} (`buffers.gpu_user` in the config): {cause}"
+            ))
+        })?;
+        self.window = Some(Window::Pageable(Mapping::shared(&window.into()).map_err(Failure::fatal)?));
+        let devices = cuda::devices().map_err(Failure::fatal)?;
+        Ok(devices.into_iter().map(|device| Device { uuid: device.uuid, pci: device.pci }).collect())
+    }
+
+    fn gpu(&mut self, uuid: &str) -> Result<Gpu, Failure> {
+        if !self.gpus.contains_key(uuid) {
+            let gpu = Gpu::open(uuid).map_err(|error| describe(&error, false))?;
+            self.gpus.insert(uuid.into(), gpu);
+        }
+        Ok(self.gpus[uuid].clone())
+    }
+
+    fn allocate(&mut self, uuid: &str, bytes: usize) -> Result<(OwnedFd, usize), Failure> {
+        let gpu = self.gpu(uuid)?;
+        gpu.allocate(bytes).map_err(judge(&gpu))
+    }
+
+    fn map(&mut self, uuid: &str, memory: Memory, shared: OwnedFd, bytes: usize) -> Result<Region, Failure> {
+        let gpu = self.gpu(uuid)?;
+        let region = match memory {
+            Memory::Host => {
+                Region::register(&gpu, Mapping::shared(&File::from(shared)).map_err(Failure::fatal)?)
+            }
+            Memory::Device => Region::import(&gpu, shared.as_fd(), bytes),
+        };
+        region.map_err(judge(&gpu))
+    }
+
+    /// Returns the handle of its event.
+    fn adopt(&mut self, lease: u64, region: Region, sequence_offset: usize) -> Result<String, Failure> {
+        let (event, handle) = Event::shared(region.gpu()).map_err(judge(region.gpu()))?;
+        self.leases.insert(lease, Adopted { region, event, sequence_offset });
+        Ok(hex::encode(handle))
+    }
+
+    /// The number comes first: an event that is not recorded yet reads as complete.
+    fn has_completed(&self, lease: u64, sequence: u64) -> Result<bool, Failure> {
+        let (Adopted { region, event, sequence_offset }, mut written) = (&self.leases[&lease], [0; 8]);
+        let read = region.read(*sequence_offset, &mut written);
+        let check = |()| Ok(u64::from_le_bytes(written) == sequence && event.is_complete()?);
+        read.and_then(check).map_err(judge(region.gpu()))
+    }
+
+    fn read(&mut self, lease: u64, offset: usize, bytes: usize) -> Result<(), Failure> {
+        let region = &self.leases[&lease].region;
+        let mut window = match self.window.take().expect("the first order brought it") {
+            Window::Pageable(mapping) => Region::register(region.gpu(), mapping).map_err(Failure::fatal)?,
+            Window::Pinned(window) => window,
+        };
+        let read = region.read(offset, &mut window.host_mut().expect("it is host memory")[..bytes]);
+        self.window = Some(Window::Pinned(window));
+        read.map_err(judge(region.gpu()))
+    }
+}
+
+/// An error is sticky if it also fails a call that has nothing to fail at.
+fn judge(gpu: &Gpu) -> impl Fn(cuda::Error) -> Failure {
+    |error| describe(&error, gpu.synchronize().is_err())
+}
+
+fn describe(error: &cuda::Error, is_fatal: bool) -> Failure {
+    Failure { message: error.to_string(), is_out_of_memory: error.is_out_of_memory, is_fatal }
+}

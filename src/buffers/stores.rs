@@ -1,0 +1,108 @@
+//! `blob.store` and `blob.open`, and removing the blobs that domains have freed.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use super::backing::Backing;
+use super::{BlobDirectory, Buffers, Done};
+use crate::domain::{BlobFile, Domain};
+use crate::protocol::Error;
+use crate::protocol::ErrorKind::{BadState, Invalid, Limit, Unavailable};
+
+/// A store that a domain has allowed.
+pub struct Store<'a> {
+    pub uid: u32,
+    pub buffer: &'a str,
+    pub length: Option<u64>,
+    pub directory: BlobDirectory,
+}
+
+impl Buffers {
+    /// The buffer is its user's again by the time `done` is called.
+    pub fn store(self: &Arc<Self>, domain: &Domain, store: Store, done: impl Done<BlobFile>) {
+        let (serial, backing, bytes) = match self.submit(domain, &store) {
+            Ok(submitted) => submitted,
+            Err(error) => return done(Err(error)),
+        };
+        let (this, directory) = (self.clone(), store.directory);
+        self.store_jobs.run(move || {
+            let source =
+                |offset, piece: &mut [u8]| backing.read(offset, piece, &this.cuda).map_err(io::Error::other);
+            let stored = directory.store(&source, bytes, this.pace).map_err(|cause| refusal(cause, bytes));
+            drop(backing);
+            let mut table = this.table();
+            table.busy(serial).buffer.stored();
+            this.retire(&mut table, serial, || {});
+            drop(table);
+            done(stored);
+        });
+    }
+
+    fn submit(&self, domain: &Domain, store: &Store) -> Result<(u64, Arc<Backing>, u64), Error> {
+        let mut table = self.table();
+        let (serial, lease) = table.find(store.uid, store.buffer)?;
+        let (capacity, bytes) = (lease.backing.bytes, store.length.unwrap_or(lease.backing.bytes));
+        if bytes > capacity {
+            return Err(
+                Invalid.because(format_args!("length {bytes} is more than the buffer's {capacity} bytes"))
+            );
+        }
+        if let Some(other) = lease.attachment.as_ref().filter(|it| it.domain != domain.charter().name) {
+            return Err(BadState.because(format_args!("the buffer is attached to domain {}", other.domain)));
+        }
+        lease.buffer.submit(lease.attachment.as_ref().is_none_or(|it| domain.is_attachment_current(it)))?;
+        Ok((serial, lease.backing.clone(), bytes))
+    }
+
+    pub fn open(
+        self: &Arc<Self>,
+        directory: BlobDirectory,
+        file: BlobFile,
+        verify: bool,
+        done: impl Done<OwnedFd>,
+    ) {
+        let this = self.clone();
+        let damaged = |cause: anyhow::Error| {
+            Unavailable.because(format_args!("{cause:#}; storing the same content again mends a blob"))
+        };
+        self.file_jobs.run(move || match directory.open(file) {
+            Ok(content) if verify => this
+                .store_jobs
+                .run(move || done(directory.check(file, &content).map(|()| content.into()).map_err(damaged))),
+            opened => done(opened.map(OwnedFd::from).map_err(damaged)),
+        });
+    }
+
+    pub fn remove(&self, directory: BlobDirectory, files: Vec<BlobFile>) {
+        self.file_jobs.run(move || {
+            for file in files {
+                match directory.remove(file) {
+                    Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+                        tracing::warn!(blob = %file.digest, %cause, "cannot remove a blob; the next start will");
+                    }
+                    _ => {}
+                }
+            }
+        });
+    }
+
+    /// Blocks until every removal asked for so far is done. A domain that restarts must not list those files.
+    pub fn finish_removals(&self) {
+        let (finished, wait) = crossbeam::channel::bounded::<()>(0);
+        self.file_jobs.run(move || drop(finished));
+        let _ = wait.recv();
+    }
+}
+
+fn refusal(cause: io::Error, bytes: u64) -> Error {
+    match cause.downcast::<Error>() {
+        Ok(of_the_gpu) => of_the_gpu,
+        Err(cause) => {
+            use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+            let is_full = matches!(cause.kind(), StorageFull | QuotaExceeded | FileTooLarge);
+            let kind = if is_full { Limit } else { Unavailable };
+            kind.because(format_args!("cannot store a blob of {bytes} bytes: {cause}"))
+        }
+    }
+}
