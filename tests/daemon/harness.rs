@@ -106,6 +106,12 @@ impl Daemon {
         self.process.as_ref().expect("the daemon runs").id()
     }
 
+    pub fn resident_bytes(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
+        kibibytes.unwrap().trim().parse::<u64>().unwrap() << 10
+    }
+
     /// A directory that every user can enter.
     pub fn home(&self) -> &Path {
         self.home.path()
