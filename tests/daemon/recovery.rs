@@ -86,7 +86,7 @@ fn frames_behind_a_torn_one_never_come_back() {
     let frames = (1..).take_while(|&block| log[block * 4096..][..8] != [0; 8]).count() as u64;
     flip(&daemon.data.join(FIRST_SEGMENT), (frames - 1) * BLOCK + 100);
     daemon.restart();
-    daemon.join(&d).acquire(json!({"role": "in its place"}));
+    daemon.join(&d).acquire(json!({"role": "successor"}));
     daemon.restart();
     assert_eq!(daemon.join(&d).scan(""), json!({"0": 0, "1": 1}));
 }

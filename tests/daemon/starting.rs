@@ -68,6 +68,11 @@ fn only_a_dead_socket_is_replaced_and_only_an_empty_directory_is_taken() {
     assert!(refusal_of(&mut daemon).contains("not empty"));
     assert_eq!(daemon.home().metadata().unwrap().mode() & 0o777, 0o755);
     assert!(!daemon.socket.exists());
+
+    daemon.data = daemon.home().join("own");
+    daemon.socket = daemon.data.join("socket");
+    daemon.restart();
+    daemon.restart();
 }
 
 #[test]

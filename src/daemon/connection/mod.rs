@@ -14,13 +14,15 @@ pub use output::Response;
 
 use super::budget::Share;
 use crate::domain::{Call, ConnectionId};
-use crate::protocol::{Error, Request};
+use crate::protocol::{DomainRequest, Error, Request};
 use input::{Incoming, Input};
 use output::Output;
 
 /// With this many requests unanswered, or this many bytes of them, no more are read.
 const WINDOW_REQUESTS: usize = 16_384;
 const WINDOW_BYTES: usize = 16 << 20;
+/// What a read counts for in the window while another shard answers it. Its reply can be far larger than it is.
+const FORWARDED_READ_BYTES: usize = 256 << 10;
 /// Replies to requests that were under way when their client stopped reading. With more, it is cut off.
 const BACKLOG_BYTES_MAX: usize = 64 << 20;
 
@@ -79,6 +81,15 @@ impl Connection {
     pub fn may_have_request(&self) -> bool {
         let is_window_open = self.unanswered < WINDOW_REQUESTS && self.unanswered_bytes < WINDOW_BYTES;
         self.input.has_more() && is_window_open && !self.awaits_control && !self.output.is_full()
+    }
+
+    /// Notes that another shard will answer `call`, and that unread replies cannot hold that shard back.
+    pub fn forward(&mut self, call: &mut Call, request: &DomainRequest) {
+        use DomainRequest::{BranchBegin, BranchGet, BranchScan, StateGet, StateScan};
+        if matches!(request, StateGet(_) | StateScan(_) | BranchBegin(_) | BranchGet(_) | BranchScan(_)) {
+            call.request_bytes += FORWARDED_READ_BYTES;
+            self.unanswered_bytes += FORWARDED_READ_BYTES;
+        }
     }
 
     pub fn respond(&mut self, call: Call, response: Response) {

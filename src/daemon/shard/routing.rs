@@ -12,7 +12,7 @@ impl Shard {
     /// Starts the requests that a connection has sent, as far as its window allows.
     pub(super) fn read_requests(&mut self, id: ConnectionId) {
         while let Some(connection) = self.connections.touch(id)
-            && let Some((call, request)) = connection.next_request()
+            && let Some((mut call, request)) = connection.next_request()
         {
             let Self { env, tenants, .. } = self;
             match request {
@@ -29,11 +29,13 @@ impl Shard {
                     if !connection.shards_visited.contains(&shard) {
                         connection.shards_visited.push(shard);
                     }
-                    if migrates && let Some(connection) = self.connections.remove(id) {
+                    if migrates {
+                        let connection = self.connections.remove(id).expect("it has just been touched");
                         env.shared.shards[shard].send(Message::Adopt(connection, Some((call, request))));
                     } else if shard == env.shard {
                         self.handle(local, call, request, shard);
                     } else {
+                        connection.forward(&mut call, &request);
                         env.shared.shards[shard].send(Message::Request { call, request, home: env.shard });
                     }
                 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use serde::de::value::MapDeserializer;
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -85,7 +86,9 @@ impl<'de> DeserializeSeed<'de> for Tracked<'_> {
     type Value = (Id, Request);
 
     fn deserialize<D: Deserializer<'de>>(self, input: D) -> Result<Self::Value, D::Error> {
-        self.0.deserialize(serde_path_to_error::Deserializer::new(input, self.1))
+        // Erased, so that this rare path is compiled once for both encodings.
+        let input: &mut dyn erased_serde::Deserializer = &mut <dyn erased_serde::Deserializer>::erase(input);
+        self.0.deserialize(serde_path_to_error::Deserializer::new(input, self.1)).map_err(de::Error::custom)
     }
 }
 
@@ -169,7 +172,8 @@ impl<'de> Visitor<'de> for Params<'_> {
     }
 
     fn visit_none<E: de::Error>(self) -> Result<Request, E> {
-        self.visit_some(de::value::MapDeserializer::new(std::iter::empty::<(&str, &str)>()))
+        let empty = MapDeserializer::<_, de::value::Error>::new(std::iter::empty::<(&str, &str)>());
+        self.visit_some(empty).map_err(E::custom)
     }
 
     fn visit_some<D: Deserializer<'de>>(self, input: D) -> Result<Request, D::Error> {
