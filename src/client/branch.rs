@@ -2,6 +2,7 @@ use std::mem;
 use std::time::Duration;
 
 use super::domain::only;
+use super::forecast::Forecast;
 use super::payload::Payload;
 use super::tentative::Handle;
 use super::{CommitKey, Committing, Domain, Effect, Error, Owner, Tentative, Text, Value, Verdict, texts};
@@ -48,6 +49,9 @@ pub struct Branch {
     /// What to begin with, while there is no `handle`. Beginning at the first read saves a round trip.
     begin: BranchBegin,
     handle: Option<Handle>,
+    forecast: Option<Forecast>,
+    /// The keys that it was begun with.
+    pub(super) first_keys: Vec<Text>,
     payload: Payload,
     failure: Option<Error>,
 }
@@ -69,7 +73,21 @@ impl Branch {
     pub(super) fn deferred(domain: &Domain, Begin(begin): Begin) -> Self {
         let ttl_ms = begin.ttl_ms.or(Some(super::milliseconds(TTL_DEFAULT)));
         let begin = BranchBegin { domain: domain.name.clone(), ttl_ms, ..begin };
-        Self { domain: domain.clone(), begin, handle: None, payload: Payload::default(), failure: None }
+        Self {
+            domain: domain.clone(),
+            begin,
+            handle: None,
+            forecast: None,
+            first_keys: Vec::new(),
+            payload: Payload::default(),
+            failure: None,
+        }
+    }
+
+    /// Begins it without waiting, in the hope that its first read is of `keys`.
+    pub(super) fn expecting(mut self, keys: Vec<Text>) -> Self {
+        self.forecast = Some(Forecast::send(&self.domain, BranchBegin { keys, ..self.begin.clone() }));
+        self
     }
 
     pub fn get(&mut self, key: impl AsRef<str>) -> Result<Option<Value>, Error> {
@@ -213,6 +231,12 @@ impl Branch {
     }
 
     fn begin_reading(&mut self, keys: Vec<Text>) -> Result<Vec<BranchEntry>, Error> {
+        self.first_keys.clone_from(&keys);
+        let forecast = self.forecast.take().filter(|forecast| forecast.keys == keys);
+        if let Some((handle, entries)) = forecast.and_then(|mut forecast| forecast.take()) {
+            self.handle = Some(handle);
+            return Ok(entries);
+        }
         let begun = self.domain.client.call(BranchBegin { keys, ..mem::take(&mut self.begin) })?;
         self.handle = Some(Handle { domain: self.domain.clone(), id: begun.branch, aborts_on_drop: true });
         Ok(begun.entries)

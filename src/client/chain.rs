@@ -1,5 +1,7 @@
 use std::collections::VecDeque;
 use std::fmt;
+use std::mem;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::retry::{Backoff, is_transient};
@@ -38,6 +40,10 @@ pub struct Chain<T, F> {
     /// The first step that is not known to be committed. `in_flight` holds it and its successors.
     first: u64,
     in_flight: VecDeque<Committing<T>>,
+    /// The branch of the step after those, if it was begun along with the last commit.
+    next: Option<Branch>,
+    /// What the last step read first.
+    first_keys: Vec<Text>,
     window: Window,
     phase: Phase,
     /// Counts the failures of the first step.
@@ -89,6 +95,8 @@ impl Owner {
             body,
             first: 0,
             in_flight: VecDeque::new(),
+            next: None,
+            first_keys: Vec::new(),
             window: Window::new(AHEAD_DEFAULT),
             phase: Phase::Resuming,
             backoff: Backoff::default(),
@@ -111,7 +119,7 @@ impl<T, F> Chain<T, F> {
 
     /// Starts at `step` without asking about those before it, as is necessary once they are retired.
     pub fn starting_at(self, step: u64) -> Self {
-        Self { first: step, in_flight: VecDeque::new(), phase: Phase::Resuming, ..self }
+        Self { first: step, in_flight: VecDeque::new(), next: None, phase: Phase::Resuming, ..self }
     }
 
     /// How many steps may be uncommitted just now. Invalidations narrow it, and commits widen it.
@@ -163,15 +171,12 @@ where
     /// `None` if the step sent no commit. The phase then says what comes next.
     fn run_step(&mut self, step: u64) -> Result<Option<Committing<T>>, E> {
         let is_tentative = self.phase == Phase::Running;
-        let mut begin = Begin::new().tentative(is_tentative);
-        if let Some(previous) = self.in_flight.back() {
-            begin = begin.parent(previous.tentative().branch());
-        }
-        let mut branch = Branch::deferred(&self.owner.domain, begin);
+        let mut branch =
+            self.next.take().unwrap_or_else(|| self.branch_after(self.in_flight.back(), is_tentative));
         let result = (self.body)(step, &mut branch);
         let failure = match (branch.take_failure(), result) {
             (Some(failure), _) => failure,
-            (None, Ok(Some(value))) => match branch.send_commit(&self.owner, self.key(step), value) {
+            (None, Ok(Some(value))) => match self.send_commit(step, branch, value) {
                 Ok(committing) => {
                     self.phase = Phase::Running;
                     return Ok(Some(committing));
@@ -202,6 +207,31 @@ where
         Ok(None)
     }
 
+    fn branch_after(&self, previous: Option<&Committing<T>>, is_tentative: bool) -> Branch {
+        let parents = previous.map(|previous| previous.tentative().branch()).into_iter();
+        Branch::deferred(
+            &self.owner.domain,
+            parents.fold(Begin::new().tentative(is_tentative), Begin::parent),
+        )
+    }
+
+    /// Steps that keep starting with the same read have it sent with their predecessor's commit.
+    fn send_commit(&mut self, step: u64, mut branch: Branch, value: T) -> Result<Committing<T>, Error> {
+        branch.id()?;
+        let keys = mem::replace(&mut self.first_keys, mem::take(&mut branch.first_keys));
+        let is_foreseeable = keys == self.first_keys && self.in_flight.len() + 1 < self.window.size;
+        Arc::clone(&self.owner.domain.client.connection).together(|| {
+            let committing = branch.send_commit(&self.owner, self.key(step), value)?;
+            self.next = is_foreseeable.then(|| self.branch_after(Some(&committing), true).expecting(keys));
+            Ok(committing)
+        })
+    }
+
+    fn withdraw(&mut self) {
+        self.in_flight.clear();
+        self.next = None;
+    }
+
     fn settle_first<'a>(&mut self) -> Result<ChainEvent<'a, T>, Error> {
         let oldest = self.in_flight.pop_front().expect("the caller saw a step in flight");
         let cause = match oldest.wait() {
@@ -210,12 +240,12 @@ where
                 return Ok(ChainEvent::Committed { step: self.advance(), value });
             }
             Ok(Verdict::Earlier { index }) => {
-                self.in_flight.clear();
+                self.withdraw();
                 self.phase = Phase::Resuming;
                 Error::not_committed(super::Decision::ConflictSameKey { index })
             }
             Err(failure) => {
-                self.in_flight.clear();
+                self.withdraw();
                 self.retry_first(&failure)?;
                 failure
             }

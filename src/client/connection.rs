@@ -58,6 +58,8 @@ struct State {
     /// A thread sleeps on the socket. Nobody else may read, or it could sleep through its own reply.
     has_reader: bool,
     followers: usize,
+    /// While above 0, requests are queued and not sent.
+    corks: usize,
     descriptor: Option<io::Result<OwnedFd>>,
 }
 
@@ -91,7 +93,7 @@ impl Connection {
     /// stops listening to a client that does not.
     pub fn send(&self, mut encode: Encode, on_loss: OnLoss) -> Result<u64, Error> {
         let mut state = self.lock();
-        if on_loss == OnLoss::Fail && !state.has_reader {
+        if on_loss == OnLoss::Fail && !state.has_reader && state.corks == 0 {
             // A daemon that restarted while this client was idle need not fail the request.
             self.receive(&mut state);
         }
@@ -101,10 +103,20 @@ impl Connection {
         let id = self.append(&mut state, &mut encode)?;
         state.calls.insert(id, Call::Sent(encode, on_loss));
         drop(self.drive(state, None, |state| match &state.link {
-            Some(link) => !link.has_unsent(),
+            Some(link) => state.corks > 0 || !link.has_unsent(),
             None => state.has_ended(id),
         }));
         Ok(id)
+    }
+
+    /// Sends the requests that `sends` makes in one write, which the daemon serves in one turn.
+    pub fn together<T>(&self, sends: impl FnOnce() -> T) -> T {
+        self.lock().corks += 1;
+        let result = sends();
+        let mut state = self.lock();
+        state.corks -= 1;
+        drop(self.drive(state, None, |state| state.link.as_ref().is_none_or(|link| !link.has_unsent())));
+        result
     }
 
     /// Sends a request whose reply does not matter, if that takes no waiting.
@@ -154,7 +166,9 @@ impl Connection {
             link.outgoing().truncate(start);
             return Err(Error::refused(refusal));
         }
-        link.transmit();
+        if state.corks == 0 {
+            link.transmit();
+        }
         Ok(state.last_id)
     }
 

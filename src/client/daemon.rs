@@ -106,6 +106,6 @@ impl Client {
     }
 }
 
-fn encoder<M: Method + Send + 'static>(request: M) -> Encode {
+pub(super) fn encoder<M: Method + Send + 'static>(request: M) -> Encode {
     Box::new(move |encoding, id, output| wire::encode_request(encoding, id, M::NAME, &request, output))
 }

@@ -26,6 +26,7 @@ mod domain;
 mod effects;
 mod error;
 mod fence;
+mod forecast;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod link;

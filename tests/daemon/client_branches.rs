@@ -260,3 +260,26 @@ fn a_chain_stops_at_its_own_error_with_earlier_steps_committed() {
     assert_eq!(chain.run().unwrap_err().to_string(), "too many");
     assert_eq!(integer(owner.domain(), "n"), Some(20));
 }
+
+#[test]
+fn a_wrong_guess_at_a_steps_first_read_costs_no_conflict_and_leaves_no_branch() {
+    let daemon = Daemon::start();
+    let owner = daemon.owner(Settings::new());
+    let mut chain = owner.chain("c", |step, branch| {
+        branch.get(if step < 5 { "early" } else { "late" })?;
+        if step == 5 {
+            owner.commit(Proposal::new("rival").put("early", 1))?;
+        }
+        increment(branch).map(Some)
+    });
+    loop {
+        match chain.next_event().unwrap() {
+            Some(ChainEvent::Ran { step: 10, .. }) => break,
+            event => assert!(matches!(event, Some(ChainEvent::Ran { .. } | ChainEvent::Committed { .. }))),
+        }
+    }
+    drop(chain);
+    owner.commit(Proposal::new("last")).unwrap();
+    assert_eq!(owner.domain().client().domains().unwrap()[0].usage.branches, 0);
+    assert_eq!(integer(owner.domain(), "n"), Some(11));
+}

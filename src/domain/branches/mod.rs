@@ -148,7 +148,8 @@ pub struct Branches {
     /// New at each start, so that no id or cursor is ever reused.
     stem: Text,
     last_serial: u64,
-    live: BTreeMap<u64, Live>,
+    /// Boxed, since a tree moves its values about.
+    live: BTreeMap<u64, Box<Live>>,
     by_connection: BTreeMap<ConnectionId, BTreeSet<u64>>,
     timers: BTreeSet<(u64, u64)>,
     ended: BTreeMap<u64, Ended>,
@@ -224,7 +225,7 @@ impl Branches {
         self.by_connection.entry(branch.connection).or_default().insert(serial);
         self.timers.insert((timer_ms, serial));
         self.recharge(branch.standing.uid, 0, charged_bytes);
-        self.live.insert(serial, Live { branch, committers: Vec::new(), charged_bytes, timer_ms });
+        self.live.insert(serial, Box::new(Live { branch, committers: Vec::new(), charged_bytes, timer_ms }));
         while let Some((_, old)) = self.endings.pop_front_if(|ending| ending.0 + REMEMBERED_BRANCHES < serial)
         {
             self.bytes -= self.ended.remove(&old).map_or(0, |ended| ended.bytes());
@@ -235,7 +236,7 @@ impl Branches {
     /// Moves a branch from the living to the ended, and returns it with the commits that waited on it.
     pub fn end(&mut self, serial: u64, state: BranchState, decision: Decision) -> (Branch, Vec<Committer>) {
         let committers = self.take_committers(serial);
-        let Live { branch, charged_bytes, timer_ms, .. } = self.live.remove(&serial).expect(LIVE);
+        let Live { branch, charged_bytes, timer_ms, .. } = *self.live.remove(&serial).expect(LIVE);
         for parent in &branch.parents {
             if let Some(parent) = self.live.get_mut(parent) {
                 parent.branch.children.remove(&serial);
