@@ -6,7 +6,7 @@ BUILD_PACKAGES := build-essential ca-certificates curl libhwloc-dev libudev-dev 
 DISK_PACKAGES := e2fsprogs libfuse3-dev mount python3 xfsprogs
 TEST_PACKAGES := $(DISK_PACKAGES) python3-venv strace util-linux
 PYTHON_TOOLS := mypy==2.5.0 ruff==0.17.8
-PYTHON_SOURCES := $(wildcard tests/powercut tests/guest)
+PYTHON_SOURCES := $(wildcard tests/powercut)
 
 VENV := target/venv
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
