@@ -28,3 +28,5 @@ pub mod protocol;
 #[cfg(feature = "daemon")]
 #[doc(hidden)]
 pub mod store;
+#[cfg(feature = "daemon")]
+mod units;

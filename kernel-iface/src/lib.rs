@@ -11,6 +11,7 @@ pub mod descriptors;
 pub mod engine;
 pub mod log_file;
 pub mod mapping;
+pub mod memory;
 pub mod partition;
 pub mod privileges;
 pub mod process;

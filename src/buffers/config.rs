@@ -6,8 +6,11 @@ use serde::{Deserialize, Serialize};
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     /// Of host memory, for all users together.
+    #[serde(with = "crate::units::size")]
     pub bytes: u64,
+    #[serde(with = "crate::units::size")]
     pub bytes_per_user: u64,
+    #[serde(with = "crate::units::size")]
     pub device_bytes_per_user: u64,
     pub leases_per_user: u64,
     /// Who the CUDA process becomes if the daemon is root.
@@ -16,7 +19,7 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        let memory = nix::sys::sysinfo::sysinfo().map_or(u64::MAX, |machine| machine.ram_total());
+        let memory = kernel_iface::memory::usable_bytes().next_multiple_of(4 << 20);
         Self {
             bytes: memory / 4 * 3,
             bytes_per_user: memory / 2,

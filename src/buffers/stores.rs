@@ -14,18 +14,32 @@ use crate::protocol::ErrorKind::{BadState, Invalid, Limit, Unavailable};
 pub struct Store<'a> {
     pub uid: u32,
     pub buffer: &'a str,
-    pub length: Option<u64>,
+    /// As `bytes_to_store` gave them.
+    pub bytes: u64,
     pub directory: BlobDirectory,
 }
 
 impl Buffers {
+    /// How much of a buffer a store of that `length` takes.
+    pub fn bytes_to_store(&self, uid: u32, buffer: &str, length: Option<u64>) -> Result<u64, Error> {
+        let mut table = self.table();
+        let (_, lease) = table.find(uid, buffer)?;
+        let (capacity, bytes) = (lease.backing.bytes, length.unwrap_or(lease.backing.bytes));
+        if bytes > capacity {
+            return Err(
+                Invalid.because(format_args!("length {bytes} is more than the buffer's {capacity} bytes"))
+            );
+        }
+        Ok(bytes)
+    }
+
     /// The buffer is its user's again by the time `done` is called.
     pub fn store(self: &Arc<Self>, domain: &Domain, store: Store, done: impl Done<BlobFile>) {
-        let (serial, backing, bytes) = match self.submit(domain, &store) {
+        let (serial, backing) = match self.submit(domain, &store) {
             Ok(submitted) => submitted,
             Err(error) => return done(Err(error)),
         };
-        let (this, directory) = (self.clone(), store.directory);
+        let (this, Store { bytes, directory, .. }) = (self.clone(), store);
         self.store_jobs.run(move || {
             let source =
                 |offset, piece: &mut [u8]| backing.read(offset, piece, &this.cuda).map_err(io::Error::other);
@@ -39,20 +53,14 @@ impl Buffers {
         });
     }
 
-    fn submit(&self, domain: &Domain, store: &Store) -> Result<(u64, Arc<Backing>, u64), Error> {
+    fn submit(&self, domain: &Domain, store: &Store) -> Result<(u64, Arc<Backing>), Error> {
         let mut table = self.table();
         let (serial, lease) = table.find(store.uid, store.buffer)?;
-        let (capacity, bytes) = (lease.backing.bytes, store.length.unwrap_or(lease.backing.bytes));
-        if bytes > capacity {
-            return Err(
-                Invalid.because(format_args!("length {bytes} is more than the buffer's {capacity} bytes"))
-            );
-        }
         if let Some(other) = lease.attachment.as_ref().filter(|it| it.domain != domain.charter().name) {
             return Err(BadState.because(format_args!("the buffer is attached to domain {}", other.domain)));
         }
         lease.buffer.submit(lease.attachment.as_ref().is_none_or(|it| domain.is_attachment_current(it)))?;
-        Ok((serial, lease.backing.clone(), bytes))
+        Ok((serial, lease.backing.clone()))
     }
 
     pub fn open(

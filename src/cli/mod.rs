@@ -3,17 +3,24 @@
 mod bench;
 mod call;
 mod commit;
+mod config;
+mod doctor;
+mod flow;
 mod get;
 mod log;
+mod manual;
 mod output;
+mod quota;
+mod run;
 mod serve;
 mod status;
+mod topology;
 mod verify;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::client::{self, Client, Options};
 use crate::protocol::paths::SOCKET_VARIABLE;
@@ -68,6 +75,22 @@ enum Command {
     Bench(bench::Args),
     #[command(name = crate::buffers::WORKER_COMMAND, hide = true)]
     CudaWorker { user: String },
+    /// Run a command on its own cores, with its memory on their NUMA nodes
+    Run(run::Args),
+    /// List, move and release flows
+    Flow(flow::Args),
+    /// Show a machine's packages, NUMA nodes, caches, cores, GPUs and disks
+    Topology(topology::Args),
+    /// Show how much of each quota you use
+    Quota(quota::Args),
+    /// Print the running daemon's settings, defaults included
+    Config(config::Args),
+    /// Check io_uring, the disk, limits, cgroups and the daemon, and say what to do about each
+    Doctor(doctor::Args),
+    /// Print a shell's completion script
+    Completions(manual::Completions),
+    /// Write a man page for every command
+    ManPages(manual::ManPages),
 }
 
 pub fn main() -> ExitCode {
@@ -82,6 +105,14 @@ pub fn main() -> ExitCode {
         Command::Call(args) => call::run(args, &global),
         Command::Bench(args) => bench::run(args, &global),
         Command::CudaWorker { user } => crate::buffers::serve_cuda(&user).map_err(Into::into),
+        Command::Run(args) => run::run(args, &global),
+        Command::Flow(args) => flow::run(args, &global),
+        Command::Topology(args) => topology::run(args, &global),
+        Command::Quota(args) => quota::run(args, &global),
+        Command::Config(args) => config::run(args, &global),
+        Command::Doctor(args) => doctor::run(args, &global),
+        Command::Completions(args) => manual::completions(args, Cli::command()),
+        Command::ManPages(args) => manual::man_pages(args, Cli::command()),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -26,6 +26,11 @@ pub fn json(value: &impl Serialize) -> Result<()> {
     print(serde_json::to_string(value)?)
 }
 
+/// As JSON or as `text`, whichever was asked for.
+pub fn show(global: &super::Global, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
+    if global.json { json(value) } else { write(text().as_bytes()) }
+}
+
 pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
     write(aligned(headings, rows).as_bytes())
 }

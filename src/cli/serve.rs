@@ -5,9 +5,10 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{EnvFilter, fmt};
 
-use crate::daemon::{self, Config, Options};
+use crate::daemon::{self, Options};
 use crate::protocol::paths;
 
 #[derive(clap::Args)]
@@ -17,7 +18,7 @@ pub struct Args {
     /// Who may connect, in octal
     #[arg(long, default_value = "0660", value_parser = parse_mode, value_name = "MODE")]
     socket_mode: u32,
-    /// Settings, in TOML
+    /// Settings, in TOML; SIGHUP reads them again
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
@@ -38,21 +39,23 @@ impl StoreArgs {
 }
 
 pub fn run(args: Args, global: &super::Global) -> anyhow::Result<()> {
-    let filter =
-        EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).with_env_var("SMPDC_LOG");
-    let logger = tracing_subscriber::fmt().with_env_filter(filter.from_env_lossy()).with_target(false);
-    logger
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .log_internal_errors(false)
-        .init();
+    start_logging();
     let socket = global.socket.clone().or_else(paths::own_socket);
     daemon::serve(Options {
         data: args.store.path()?,
         socket: socket.context("this user has no home directory; name the socket with --socket")?,
         socket_mode: args.socket_mode,
-        config: args.config.as_deref().map(Config::load).transpose()?.unwrap_or_default(),
+        config_file: args.config,
     })
+}
+
+fn start_logging() {
+    let filter =
+        EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).with_env_var("SMPDC_LOG");
+    let text = fmt::layer().with_target(false).with_writer(std::io::stderr).log_internal_errors(false);
+    let journal = daemon::Journal::behind_stderr();
+    let text = journal.is_none().then(|| text.with_ansi(std::io::stderr().is_terminal()));
+    tracing_subscriber::registry().with(filter.from_env_lossy()).with(journal).with(text).init();
 }
 
 fn parse_mode(text: &str) -> Result<u32, &'static str> {

@@ -33,6 +33,7 @@ pub fn run(args: Args, global: &super::Global) -> anyhow::Result<()> {
     let _lock = Lock::shared(&path)?;
     let locations = Store::open(Arc::new(FileSystem), &path)?.locations()?;
     let domains = locations.iter().map(check).collect::<anyhow::Result<Vec<_>>>()?;
+    crate::flows::verify(&path)?;
     if global.json {
         return output::json(&serde_json::json!({"ok": true, "domains": domains}));
     }

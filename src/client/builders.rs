@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{CommitKey, Durability, Effect, Invariant, InvariantKind, Isolation, Policy, Text, Value};
+use super::{CommitKey, Durability, Effect, Flow, Invariant, InvariantKind, Isolation, Policy, Text, Value};
 use crate::protocol::{CommitPropose, DomainCreate, OwnerAcquire, Range, Read, Write};
 
 /// The settings of a new domain. The default is crash-durable and serializable.
@@ -154,7 +154,7 @@ macro_rules! from_names {
     )*};
 }
 
-from_names!(CommitKey, Role);
+from_names!(CommitKey, Flow, Role);
 
 impl Effect {
     /// An effect that is delivered at least once, in no particular order.

@@ -26,6 +26,7 @@ mod domain;
 mod effects;
 mod error;
 mod fence;
+mod flows;
 mod forecast;
 #[cfg(feature = "cuda")]
 mod gpu;
@@ -46,6 +47,7 @@ pub use chain::{Chain, ChainEvent};
 pub use daemon::Client;
 pub use domain::Domain;
 pub use error::Error;
+pub use flows::{Destination, Flow, PinnedThread};
 #[cfg(feature = "cuda")]
 pub use gpu::{Completion, DevicePending, DeviceWork, GpuBuffer, StaleBuffer};
 pub use options::Options;
@@ -59,10 +61,10 @@ pub use crate::protocol::{
     Action, Blob, BlobDigest, BranchEvent, BranchEventKind, BranchEvents, BranchInfo, BranchState,
     Capability, Changes, Claimed, CommitInfo, CommitKey, CommitStatus, Commits, ComputeProgress,
     ConflictClass, Counters, Decision, DecisionProgress, DomainInfo, Durability, Effect, EffectInfo,
-    EffectStatus, EffectsProgress, Entries, Entry, ErrorKind, Invariant, InvariantKind, IoEngine, IoStatus,
-    Isolation, KeyStatus, Memory, ObserverProgress, Outcome, OwnerInfo, Policy, PrepareProgress, Progress,
-    Receipt, RejectReason, Resource, Retry, Scanned, ShardStatus, Status, Text, Usage, Value, VerifyProgress,
-    wire::Encoding,
+    EffectStatus, EffectsProgress, Enforcement, Entries, Entry, ErrorKind, FlowInfo, Invariant,
+    InvariantKind, IoEngine, IoStatus, Isolation, KeyStatus, Memory, ObserverProgress, Outcome, OwnerInfo,
+    Policy, Prefer, PrepareProgress, Progress, Receipt, RejectReason, Resource, Retry, Scanned, ShardStatus,
+    Status, Text, Usage, Value, VerifyProgress, wire::Encoding,
 };
 
 /// Rounds up, so that a short time never turns into none.

@@ -11,7 +11,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{getsockopt, sockopt};
 use tracing::warn;
 
-use super::budget::Budget;
+use super::budget::{Budget, Share};
 use super::connection::{Caller, Connection};
 use super::mailbox::Message;
 use super::shared::Shared;
@@ -37,8 +37,8 @@ pub fn raise_descriptor_limit() -> io::Result<u64> {
 }
 
 impl Acceptor {
-    pub fn new(shared: Arc<Shared>, descriptors: u64) -> Self {
-        Self { shared, seats: Arc::default(), descriptors_max: descriptors / 2, accepted: 0 }
+    pub fn new(shared: Arc<Shared>, descriptors_max: u64) -> Self {
+        Self { shared, seats: Arc::default(), descriptors_max, accepted: 0 }
     }
 
     pub fn run(mut self, listener: &UnixListener) {
@@ -57,22 +57,37 @@ impl Acceptor {
 
     fn admit(&mut self, socket: UnixStream) -> io::Result<()> {
         let uid = getsockopt(&socket, sockopt::PeerCredentials)?.uid();
-        let limit = self.descriptors_max.min(self.shared.config.connections as u64);
-        if self.seats.used() >= limit {
-            let error = ErrorKind::Limit.because(format_args!(
-                "the daemon has its {limit} connections (`connections` in the config, and half its limit on open files)"
-            ));
-            turn_away(&socket, error);
-            return Ok(());
-        }
+        let _seats = match self.seats_for(uid) {
+            Ok(seats) => seats,
+            Err(refusal) => {
+                turn_away(&socket, refusal);
+                return Ok(());
+            }
+        };
         self.accepted += 1;
         let (connection, socket) = (ConnectionId(self.accepted), Arc::new(socket));
-        let caller =
-            Caller { connection, uid, socket, accepted: ticks_since_boot(), _seat: self.seats.share(1) };
+        let caller = Caller { connection, uid, socket, accepted: ticks_since_boot(), _seats };
         let shard =
             usize::try_from(self.accepted % self.shared.shards.len() as u64).expect("it is below a length");
         self.shared.shards[shard].send(Message::Adopt(Box::new(Connection::new(caller)), None));
         Ok(())
+    }
+
+    fn seats_for(&self, uid: u32) -> Result<[Share; 2], Error> {
+        let (config, own) = (self.shared.config(), self.shared.users.connections.of(uid));
+        let (limit, quota) =
+            (self.descriptors_max.min(config.connections as u64), config.quota_of(uid).connections);
+        if own.used() >= quota {
+            return Err(ErrorKind::Limit.because(format_args!(
+                "user {uid} has their {quota} connections (`quota.connections` in the config)"
+            )));
+        }
+        if self.seats.used() >= limit {
+            return Err(ErrorKind::Limit.because(format_args!(
+                "the daemon has its {limit} connections (`connections` in the config, and half its limit on open files)"
+            )));
+        }
+        Ok([self.seats.share(1), own.share(1)])
     }
 }
 

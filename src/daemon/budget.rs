@@ -1,7 +1,9 @@
 //! An amount that several threads draw on.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use hashbrown::HashMap;
 
 #[derive(Default)]
 pub struct Budget {
@@ -12,6 +14,20 @@ pub struct Budget {
 pub struct Share {
     budget: Arc<Budget>,
     amount: u64,
+}
+
+/// A budget for each user.
+#[derive(Default)]
+pub struct Budgets(Mutex<HashMap<u32, Arc<Budget>>>);
+
+impl Budgets {
+    pub fn of(&self, uid: u32) -> Arc<Budget> {
+        let mut budgets = self.0.lock().expect("a panic ends the process");
+        if budgets.len() == budgets.capacity() {
+            budgets.retain(|_, budget| Arc::strong_count(budget) > 1);
+        }
+        budgets.entry(uid).or_default().clone()
+    }
 }
 
 impl Budget {

@@ -5,15 +5,17 @@ use std::sync::Arc;
 use crossbeam::channel::Receiver;
 
 use super::connection::Caller;
+use super::flows::Flows;
 use super::leases;
 use super::mailbox::{ControlMessage, Responder};
 use super::registry::Registry;
 use super::shared::Shared;
-use crate::protocol::DaemonRequest;
+use crate::protocol::{DaemonRequest, Empty};
 
 pub struct Control {
     pub shared: Arc<Shared>,
     pub registry: Registry,
+    pub flows: Flows,
 }
 
 impl Control {
@@ -32,13 +34,27 @@ impl Control {
         use DaemonRequest as R;
         let answer = match request {
             R::DaemonStatus(_) => Ok(self.shared.status.clone().into()),
+            R::DaemonConfig(_) => self.config(caller.uid),
+            R::DaemonQuota(params) => self.quota(caller.uid, params.uid.unwrap_or(caller.uid)),
             R::DomainCreate(params) => self.registry.create(caller.uid, params),
             R::DomainList(params) => self.registry.list(caller.uid, &params),
             R::DomainDelete(params) => self.registry.delete(caller.uid, &params.domain),
-            R::BufferLease(params) => return leases::lease(&self.shared, params, None, responder),
+            R::BufferLease(params) => {
+                return leases::lease(&self.shared, params, self.flows.node_of(caller), responder);
+            }
             R::BufferRelease(params) => return leases::release(&self.shared, &params, responder),
             R::BufferLaunch(params) => return leases::launch(&self.shared, params, responder),
             R::BufferStatus(params) => return leases::status(&self.shared, &params, responder),
+            R::FlowRegister(params) => self.flows.register(caller, &params, &self.shared.config()),
+            R::FlowMove(params) => {
+                let allowance_of = |uid| self.shared.config().allowance_of(uid);
+                self.flows.table().relocate(caller.uid, &params, allowance_of).map(Into::into)
+            }
+            R::FlowRelease(params) => {
+                self.flows.table().release(caller.uid, &params).map(|()| Empty {}.into())
+            }
+            R::FlowList(_) => Ok(self.flows.table().list().into()),
+            R::TopologyGet(_) => Ok(self.flows.table().topology().into()),
         };
         responder.respond(answer);
     }

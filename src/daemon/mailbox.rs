@@ -62,6 +62,11 @@ pub enum Message {
         done: Sender<bool>,
     },
 
+    /// Answered by a shard that is alive.
+    Ping(Sender<()>),
+    /// Takes up the config that has been reloaded.
+    Reconfigure(Sender<()>),
+
     /// Takes no more requests, and says whether every decision is stored.
     Drain(Sender<bool>),
     /// Ends every domain's service, and says where each log ends.
@@ -79,6 +84,7 @@ pub enum Job {
     Recovery(Result<Box<Loaded>, store::Error>),
 }
 
+#[expect(clippy::large_enum_variant, reason = "few messages are ever queued")]
 pub enum ControlMessage {
     Request {
         caller: Arc<Caller>,

@@ -1,11 +1,14 @@
 //! The daemon: the only place where sockets, domains and the store meet. `docs/architecture.md` is the map.
 
 mod acceptor;
+mod administration;
 mod budget;
 mod clock;
 mod config;
 mod connection;
 mod control;
+mod flows;
+mod journal;
 mod leases;
 mod listener;
 mod loading;
@@ -14,6 +17,7 @@ mod registry;
 mod shard;
 mod shared;
 mod startup;
+mod systemd;
 mod tenant;
 
 use std::path::PathBuf;
@@ -22,15 +26,20 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::Sender;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use sd_notify::NotifyState;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
+use topology::Machine;
 use tracing::{info, warn};
 
 pub use config::Config;
+pub use journal::Journal;
 
 use crate::store::{FileSystem, Lock, Store};
 use acceptor::{Acceptor, raise_descriptor_limit};
+use config::Host;
 use control::Control;
+use flows::Flows;
 use mailbox::Message;
 use registry::Registry;
 use shared::Shared;
@@ -43,36 +52,59 @@ pub struct Options {
     pub data: PathBuf,
     pub socket: PathBuf,
     pub socket_mode: u32,
-    pub config: Config,
+    pub config_file: Option<PathBuf>,
 }
 
 /// Serves until SIGTERM or SIGINT. The process must end when this returns: its threads are still there.
 pub fn serve(options: Options) -> anyhow::Result<()> {
-    let Options { data, socket, socket_mode, config } = options;
-    let mut signals = Signals::new([SIGTERM, SIGINT])?;
-    let descriptors = raise_descriptor_limit()?;
+    let Options { data, socket, socket_mode, config_file } = options;
+    let activated = systemd::activated_socket()?;
+    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
+    let config = config_file.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+    let connections = raise_descriptor_limit()? / 2;
     let lock = Arc::new(Lock::exclusive(&data)?);
     // Before recovery: clients that come meanwhile wait in the backlog.
-    let (listener, socket_file) = listener::bind(&socket, socket_mode)?;
+    let (listener, socket_file) = match activated {
+        Some(listener) => (listener, None),
+        None => listener::bind(&socket, socket_mode).map(|(listener, file)| (listener, Some(file)))?,
+    };
     let store = Store::open_or_create(Arc::new(FileSystem), &data)?;
     Lock::make_private(&data)?;
     store.settle()?;
-    let (shared, control_messages) = startup::start_shards(config, &data, &store, &lock)?;
+    let machine = Machine::discover_whole()?;
+    let host = Host { connections, cores: machine.core_count() as u64, disk_bytes: disk_size(&lock)? };
+    let (shared, control_messages) =
+        startup::start_shards(config.clone().for_host(&host), &data, &store, &lock)?;
+    let flows = Flows::start(&data, machine, &shared.status)?;
     let registry = Registry::recover(store, shared.clone())?;
 
-    let (io, cpus) =
-        (&shared.status.io, shared.status.shards.iter().map(|shard| shard.cpu).collect::<Vec<_>>());
+    let (io, address) = (&shared.status.io, listener.local_addr()?);
+    let socket = address.as_pathname().unwrap_or(&socket);
+    let cpus: Vec<_> = shared.status.shards.iter().map(|shard| shard.cpu).collect();
     info!(?socket, ?data, domains = registry.count(), engine = %io.engine, direct = io.direct, ?cpus, "serving");
-    let (control, acceptor) =
-        (Control { shared: shared.clone(), registry }, Acceptor::new(shared.clone(), descriptors));
+    let control = Control { shared: shared.clone(), registry, flows };
+    let acceptor = Acceptor::new(shared.clone(), connections);
     thread::Builder::new().name("control".into()).spawn(move || control.run(&control_messages))?;
     thread::Builder::new().name("acceptor".into()).spawn(move || acceptor.run(&listener))?;
+    systemd::notify(NotifyState::Ready);
+    systemd::start_watchdog(shared.clone())?;
 
-    signals.forever().next();
+    while signals.forever().next() == Some(SIGHUP) {
+        administration::reload(config_file.as_deref(), &config, &host, &shared);
+    }
     info!("stopping");
+    systemd::notify(NotifyState::Stopping);
     drop(socket_file);
     stop(&shared);
     Ok(())
+}
+
+/// A file system that does not know its size says 0.
+fn disk_size(directory: &Lock) -> nix::Result<u64> {
+    let system = nix::sys::statvfs::fstatvfs(directory)?;
+    Ok(Some(system.blocks().saturating_mul(system.fragment_size()))
+        .filter(|&bytes| bytes > 0)
+        .unwrap_or(u64::MAX))
 }
 
 /// Stores what is decided, answers everybody, and seals the logs.

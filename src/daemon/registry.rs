@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use tracing::{error, info};
 
+use super::config::Quota;
 use super::loading::{Loaded, nonce, random};
 use super::mailbox::Message;
 use super::shared::{Shared, no_such_domain};
@@ -12,7 +13,7 @@ use crate::domain::{Charter, Digest};
 use crate::protocol::ErrorKind::{AlreadyExists, Denied, Limit, Unavailable};
 use crate::protocol::limits::{LIST_ITEMS_MAX, Page, wire_size};
 use crate::protocol::{Answer, Created, DomainCreate, DomainInfo, DomainList, Domains, Empty, Error, Text};
-use crate::store::{self, Location, Store};
+use crate::store::{self, FIRST_SEGMENT_BYTES, Location, Store};
 
 /// Of a domain's settings, usage and counters, and of each invariant beside its prefix.
 const DOMAIN_WIRE_BYTES: usize = 2048;
@@ -49,6 +50,10 @@ impl Registry {
         self.domains.len()
     }
 
+    pub fn count_of(&self, creator: u32) -> u64 {
+        self.domains.values().filter(|domain| domain.charter.creator == creator).count() as u64
+    }
+
     pub fn create(&mut self, uid: u32, params: DomainCreate) -> Answer {
         let charter = Charter::new(params, Digest(random()), uid);
         let name = charter.name.clone();
@@ -61,12 +66,14 @@ impl Registry {
             }
             None => {}
         }
-        let limit = self.shared.config.domains;
+        let config = self.shared.config();
+        let limit = config.domains;
         if self.count() >= limit {
             return Err(
                 Limit.because(format_args!("the daemon has its {limit} domains (`domains` in the config)"))
             );
         }
+        self.check_quota(uid, &config.quota_of(uid))?;
         let location =
             self.store.create(charter.clone()).map_err(|cause| refusal("create", &name, &cause))?;
         let loaded = location
@@ -109,6 +116,22 @@ impl Registry {
         let count = domains.iter().take_while(fits).count();
         let more = !domains.split_off(count).is_empty();
         Ok(Domains { domains, more }.into())
+    }
+
+    fn check_quota(&self, uid: u32, &Quota { domains, disk_bytes, .. }: &Quota) -> Result<(), Error> {
+        if self.count_of(uid) >= domains {
+            return Err(Limit.because(format_args!(
+                "user {uid} has their {domains} domains (`quota.domains` in the config)"
+            )));
+        }
+        let used = self.shared.users.disk.of(uid).used();
+        if used + FIRST_SEGMENT_BYTES > disk_bytes {
+            return Err(Limit.because(format_args!(
+                "user {uid}'s domains take {used} of their {disk_bytes} bytes of disk, which leaves no room for \
+                 another (`quota.disk_bytes` in the config)"
+            )));
+        }
+        Ok(())
     }
 
     /// On the shard that has the fewest.

@@ -5,15 +5,17 @@ use std::sync::{Arc, RwLock};
 use crossbeam::channel::Sender;
 use hashbrown::HashMap;
 
-use super::budget::Budget;
+use super::budget::{Budget, Budgets};
 use super::config::Config;
 use super::mailbox::{ControlMessage, Mailbox};
 use crate::buffers::Buffers;
 use crate::pool::Pool;
 use crate::protocol::{Error, ErrorKind, Status, Text};
 
+const UNPOISONED: &str = "a panic ends the process";
+
 pub struct Shared {
-    pub config: Config,
+    pub config: RwLock<Arc<Config>>,
     pub status: Status,
     pub shards: Vec<Mailbox>,
     pub control: Sender<ControlMessage>,
@@ -21,6 +23,7 @@ pub struct Shared {
     pub buffers: Arc<Buffers>,
     /// The footprints of all domains.
     pub memory: Arc<Budget>,
+    pub users: Users,
     /// Commits may be waiting for these.
     pub segment_pool: Pool,
     /// Checkpoints, recovery, and freeing what a domain held.
@@ -29,23 +32,40 @@ pub struct Shared {
     pub errand_pool: Pool,
 }
 
+impl Shared {
+    /// As last loaded. A shard has its own copy, in `Env`.
+    pub fn config(&self) -> Arc<Config> {
+        self.config.read().expect(UNPOISONED).clone()
+    }
+
+    pub fn set_config(&self, config: Config) {
+        *self.config.write().expect(UNPOISONED) = Arc::new(config);
+    }
+}
+
+/// What each user holds. A domain counts against its creator.
+#[derive(Default)]
+pub struct Users {
+    pub connections: Budgets,
+    pub memory: Budgets,
+    pub disk: Budgets,
+}
+
 /// The shard of each domain. Only the control thread changes it.
 #[derive(Default)]
 pub struct Routes(RwLock<HashMap<Text, usize>>);
 
 impl Routes {
-    const UNPOISONED: &str = "a panic ends the process";
-
     pub fn shard_of(&self, domain: &str) -> Option<usize> {
-        self.0.read().expect(Self::UNPOISONED).get(domain).copied()
+        self.0.read().expect(UNPOISONED).get(domain).copied()
     }
 
     pub fn insert(&self, domain: Text, shard: usize) {
-        self.0.write().expect(Self::UNPOISONED).insert(domain, shard);
+        self.0.write().expect(UNPOISONED).insert(domain, shard);
     }
 
     pub fn remove(&self, domain: &str) {
-        self.0.write().expect(Self::UNPOISONED).remove(domain);
+        self.0.write().expect(UNPOISONED).remove(domain);
     }
 }
 

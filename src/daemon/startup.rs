@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::{io, thread};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use crossbeam::channel::{Receiver, bounded, unbounded};
 use kernel_iface::engine::{Blocking, Doorbell, Engine, Ring, pin_this_thread};
 use kernel_iface::log_file::probe_direct;
@@ -15,7 +15,7 @@ use tracing::warn;
 use super::config::Config;
 use super::mailbox::{ControlMessage, Inbox, mailbox};
 use super::shard::Shard;
-use super::shared::{Routes, Shared};
+use super::shared::{Routes, Shared, Users};
 use crate::buffers::Buffers;
 use crate::pool::Pool;
 use crate::protocol::{IoEngine, IoStatus, PROTOCOL_VERSION, ShardStatus, Status};
@@ -23,7 +23,6 @@ use crate::store::{Lock, Store};
 
 /// The machine belongs to the flows.
 const CORES_PER_SHARD: usize = 16;
-const SHARDS_MAX: usize = 256;
 
 pub fn start_shards(
     config: Config,
@@ -45,13 +44,14 @@ pub fn start_shards(
     };
     let threads = cpus.len() + 1;
     let shared = Arc::new(Shared {
-        config,
+        config: Arc::new(config).into(),
         status,
         shards,
         control,
         routes: Routes::default(),
         buffers,
         memory: Arc::default(),
+        users: Users::default(),
         segment_pool: Pool::start("segments", threads)?,
         upkeep_pool: Pool::start("upkeep", threads)?,
         errand_pool: Pool::start("errands", threads)?,
@@ -71,7 +71,6 @@ fn choose_cpus(config: &Config, machine: &Machine, data: &Path) -> anyhow::Resul
         Some(shards) => shards.get(),
         None => machine.core_count().div_ceil(CORES_PER_SHARD),
     };
-    ensure!(count <= SHARDS_MAX, "{count} shards are over the limit of {SHARDS_MAX}");
     if let Some(cpu) = cpus.iter().find(|cpu| !allowed.contains(cpu)) {
         warn!(cpu, "`shard_cpus` names a CPU that the daemon may not use, so it chooses its own");
         cpus.clear();

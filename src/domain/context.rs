@@ -114,6 +114,7 @@ impl Now {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
+    #[serde(with = "crate::units::size")]
     pub memory_bytes: u64,
     /// Effects that are not acknowledged.
     pub effects: u64,
@@ -122,6 +123,7 @@ pub struct Limits {
     pub branches: usize,
     pub branches_per_connection: usize,
     pub branch_depth: usize,
+    #[serde(with = "crate::units::size")]
     pub branch_bytes_per_user: u64,
 }
 

@@ -19,7 +19,7 @@ mod schedule;
 mod waits;
 
 pub use blobs::BlobFile;
-pub use context::{Call, Charter, ConnectionId, Limits, Now, Room};
+pub use context::{Call, Charter, ConnectionId, Limits, Now, ROOT_UID, Room};
 pub use digest::Digest;
 pub use facts::{Facts, Image};
 pub use journal::Batch;
@@ -214,6 +214,10 @@ impl Domain {
     /// What counts against the daemon's memory: what the domain's quota counts, and what expires by itself.
     pub fn footprint_bytes(&self) -> u64 {
         self.facts.memory_bytes() + self.facts.history.bytes() + self.branches.bytes()
+    }
+
+    pub fn blob_bytes(&self) -> u64 {
+        self.blobs.bytes()
     }
 
     /// The domain as `domain.list` shows it, if `uid` has any capability here.

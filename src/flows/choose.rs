@@ -8,12 +8,26 @@ use super::flow::{Flow, Grant, Wishes};
 use crate::protocol::ErrorKind::{Invalid, Limit, NotFound};
 use crate::protocol::{Error, Prefer, Text};
 
-/// What one user's flows may hold.
+/// What one user's flows add up to.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Holdings {
+    pub flows: u64,
+    pub cores: u64,
+    pub exclusive_cores: u64,
+}
+
+impl Holdings {
+    fn with(self, wishes: &Wishes) -> Self {
+        let cores = wishes.cores as u64;
+        let exclusive_cores = self.exclusive_cores + if wishes.exclusive { cores } else { 0 };
+        Self { flows: self.flows + 1, cores: self.cores + cores, exclusive_cores }
+    }
+}
+
+/// What one user's flows may have.
 #[derive(Clone, Copy, Debug)]
 pub struct Allowance {
-    pub flows: usize,
-    pub cores: usize,
-    pub exclusive_cores: usize,
+    pub most: Holdings,
     /// Whether their exclusive flows get cpuset partitions.
     pub partitions: bool,
 }
@@ -37,21 +51,26 @@ impl Floor<'_> {
         occupancy
     }
 
-    pub fn check_quota(&self, uid: u32, wishes: &Wishes, allowance: &Allowance) -> Result<(), Error> {
-        let held =
-            || self.flows.values().map(|flow| &flow.grant).filter(|it| it.uid == uid).map(|it| &it.wishes);
-        let check = |quota: &str, max: usize, amount: fn(&Wishes) -> usize| {
-            let (held, more) = (held().map(amount).sum::<usize>(), amount(wishes));
-            if more == 0 || held.saturating_add(more) <= max {
+    pub fn holdings(&self, uid: u32) -> Holdings {
+        let grants = self.flows.values().map(|flow| &flow.grant).filter(|grant| grant.uid == uid);
+        grants.fold(Holdings::default(), |held, grant| held.with(&grant.wishes))
+    }
+
+    pub fn check_quota(&self, uid: u32, wishes: &Wishes, most: Holdings) -> Result<(), Error> {
+        let held = self.holdings(uid);
+        let wanted = held.with(wishes);
+        let check = |quota: &str, amount: fn(Holdings) -> u64| {
+            let [held, wanted, most] = [held, wanted, most].map(amount);
+            if wanted <= most.max(held) {
                 return Ok(());
             }
             Err(Limit.because(format_args!(
-                "user {uid} has {held} {quota}, and {more} more would pass the quota of {max}"
+                "user {uid} would hold {wanted} where `quota.{quota}` in the config allows {most}"
             )))
         };
-        check("flows", allowance.flows, |_| 1)?;
-        check("cores", allowance.cores, |wishes| wishes.cores)?;
-        check("exclusive cores", allowance.exclusive_cores, |it| if it.exclusive { it.cores } else { 0 })
+        check("flows", |it| it.flows)?;
+        check("cores", |it| it.cores)?;
+        check("exclusive_cores", |it| it.exclusive_cores)
     }
 
     /// Places a flow within `allowed`. With `former`, it stays close to those cores whatever it wishes.
@@ -61,49 +80,48 @@ impl Floor<'_> {
         allowed: &[usize],
         former: Option<&Grant>,
     ) -> Result<Placement, Error> {
-        let request = Request {
-            cores: wishes.cores,
-            exclusive: wishes.exclusive,
-            near: match former {
-                Some(grant) => self.machine.cores_of(&grant.cpus).collect(),
-                None => self.anchors(wishes)?,
-            },
-            prefer: match wishes.prefer {
-                Prefer::Fast => Preference::Fast,
-                Prefer::Efficient => Preference::Efficient,
-            },
+        let request = match former {
+            None => wishes.request(self.machine, |name| Some(&self.flows.get(name)?.grant.cpus))?,
+            Some(grant) => wishes.request_near(self.machine.cores_of(&grant.cpus).collect()),
         };
         place(&self.machine.restricted(allowed), &self.occupancy(), &request).map_err(|it| Limit.because(it))
     }
+}
 
-    fn anchors(&self, wishes: &Wishes) -> Result<Vec<&Core>, Error> {
-        let by_gpu = wishes.gpu.as_ref().map(|name| self.near_gpu(name)).transpose()?;
-        let Some(name) = &wishes.near else { return Ok(by_gpu.unwrap_or_default()) };
-        let flow = self
-            .flows
-            .get(name)
-            .ok_or_else(|| NotFound.because(format_args!("near: no flow is named {name}")))?;
-        let by_flow = self.machine.cores_of(&flow.grant.cpus);
-        Ok(match by_gpu {
-            None => by_flow.collect(),
-            // With both, the GPU decides, and the flow narrows the choice if it can.
-            Some(by_gpu) => {
-                let both: Vec<&Core> = by_flow.filter(|core| by_gpu.contains(core)).collect();
-                if both.is_empty() { by_gpu } else { both }
-            }
-        })
+impl Wishes {
+    /// What to ask of placement. `cpus_of` finds another flow by its name.
+    pub fn request<'a>(
+        &self,
+        machine: &'a Machine,
+        cpus_of: impl Fn(&str) -> Option<&'a [usize]>,
+    ) -> Result<Request<'a>, Error> {
+        let by_gpu = self.gpu.as_ref().map(|name| near_gpu(machine, name)).transpose()?;
+        let Some(name) = &self.near else { return Ok(self.request_near(by_gpu.unwrap_or_default())) };
+        let cpus =
+            cpus_of(name).ok_or_else(|| NotFound.because(format_args!("near: no flow is named {name}")))?;
+        // With both, the GPU decides, and the flow narrows the choice if it can.
+        let agrees = |core: &&Core| by_gpu.as_ref().is_none_or(|by_gpu| by_gpu.contains(core));
+        let near: Vec<&Core> = machine.cores_of(cpus).filter(agrees).collect();
+        Ok(self.request_near(if near.is_empty() { by_gpu.unwrap_or_default() } else { near }))
     }
 
-    fn near_gpu(&self, name: &str) -> Result<Vec<&Core>, Error> {
-        if let Some(gpu) = self.machine.gpu(name) {
-            return Ok(self.machine.cores_of(&gpu.cpus).collect());
-        }
-        if name.parse::<u8>().is_ok() {
-            let why = "an index differs from process to process; give the GPU's UUID or PCI address";
-            return Err(Invalid.because(format_args!("gpu {name}: {why}")));
-        }
-        Err(NotFound.because(format_args!(
-            "no GPU has the UUID or PCI address {name:?}; `smpdc topology` lists them"
-        )))
+    fn request_near<'a>(&self, near: Vec<&'a Core>) -> Request<'a> {
+        let prefer = match self.prefer {
+            Prefer::Fast => Preference::Fast,
+            Prefer::Efficient => Preference::Efficient,
+        };
+        Request { cores: self.cores, exclusive: self.exclusive, near, prefer }
     }
+}
+
+fn near_gpu<'a>(machine: &'a Machine, name: &str) -> Result<Vec<&'a Core>, Error> {
+    if let Some(gpu) = machine.gpu(name) {
+        return Ok(machine.cores_of(&gpu.cpus).collect());
+    }
+    if name.parse::<u8>().is_ok() {
+        let why = "an index differs from process to process; give the GPU's UUID or PCI address";
+        return Err(Invalid.because(format_args!("gpu {name}: {why}")));
+    }
+    Err(NotFound
+        .because(format_args!("no GPU has the UUID or PCI address {name:?}; `smpdc topology` lists them")))
 }

@@ -9,6 +9,8 @@ mod pin;
 mod requests;
 mod table;
 
-pub use choose::Allowance;
+pub use choose::{Allowance, Holdings};
+pub use flow::Wishes;
 pub use ledger::verify;
+pub use requests::FLOWS_MAX;
 pub use table::FlowTable;

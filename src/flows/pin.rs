@@ -44,7 +44,8 @@ pub fn within_cpuset(tid: u32, bounds: Option<&[usize]>) -> io::Result<Vec<usize
     let before = affinity(tid)?;
     set_affinity(tid, bounds)?;
     let granted = affinity(tid)?;
-    if granted != before {
+    // A sleeping thread whose CPUs have all gone offline has none.
+    if granted != before && !before.is_empty() {
         set_affinity(tid, Some(&before))?;
     }
     Ok(granted)

@@ -12,12 +12,12 @@ use super::choose::Allowance;
 use super::flow::{Flow, Grant, Thread, Wishes};
 use super::table::FlowTable;
 use super::{exclusive, pin};
+use crate::domain::ROOT_UID;
 use crate::protocol::ErrorKind::{BadState, Denied, Held, Limit, NotFound, Unavailable};
-use crate::protocol::{Error, FlowInfo, FlowMove, FlowRegister, Text};
+use crate::protocol::{Error, FlowInfo, FlowMove, FlowRegister, FlowRelease, Text};
 
 /// Each costs a descriptor.
-const FLOWS_MAX: usize = 8192;
-const ROOT: u32 = 0;
+pub const FLOWS_MAX: usize = 8192;
 
 impl FlowTable {
     pub fn register(
@@ -95,7 +95,14 @@ impl FlowTable {
         }
     }
 
-    pub fn release(&mut self, uid: u32, name: &Text) -> Result<(), Error> {
+    pub fn release(&mut self, uid: u32, request: &FlowRelease) -> Result<(), Error> {
+        let name = &request.flow;
+        if let (Some(Flow { grant, .. }), Some(meant)) = (self.flows.get(name), request.generation)
+            && grant.generation != meant
+        {
+            let now = grant.generation;
+            return Err(BadState.because(format_args!("flow {name} is at generation {now}, not {meant}")));
+        }
         let flow = self.lift_own(uid, name)?;
         if let Err(cause) = self.ledger.release(name) {
             self.put_back(flow);
@@ -189,7 +196,7 @@ impl FlowTable {
             self.machine = Machine::discover_whole().map_err(|cause| Unavailable.because(cause))?;
         }
         let placement = self.floor().choose(&grant.wishes, allowed, near)?;
-        self.floor().check_quota(grant.uid, &grant.wishes, allowance)?;
+        self.floor().check_quota(grant.uid, &grant.wishes, allowance.most)?;
         let nodes = process.allowed_nodes().ok().and_then(|list| parse_cpu_list(&list)).unwrap_or_default();
         grant.numa_nodes = self.machine.nearest_memory(&placement.numa_nodes, &nodes);
         grant.cpus = placement.cpus;
@@ -200,7 +207,7 @@ impl FlowTable {
         }
         self.ledger.save(grant).map_err(unsaved)?;
         let (flow, cpus) = (&grant.flow, CpuList(&grant.cpus));
-        tracing::info!(%flow, grant.generation, grant.uid, pid = grant.process.id, %cpus, "flow placed");
+        tracing::info!(%flow, generation = grant.generation, uid = grant.uid, pid = grant.process.id, %cpus, "flow placed");
         Ok(())
     }
 
@@ -229,7 +236,7 @@ impl FlowTable {
 }
 
 fn check_owner(uid: u32, grant: &Grant) -> Result<(), Error> {
-    if uid == ROOT || uid == grant.uid {
+    if uid == ROOT_UID || uid == grant.uid {
         return Ok(());
     }
     Err(Denied.because(format_args!("flow {} belongs to user {}", grant.flow, grant.uid)))

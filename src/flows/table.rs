@@ -6,11 +6,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use anyhow::Context;
+use itertools::Itertools;
 use kernel_iface::process::{Process, pid_space};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use topology::Machine;
 
-use super::choose::Floor;
+use super::choose::{Floor, Holdings};
 use super::flow::{Flow, Grant};
 use super::ledger::Ledger;
 use super::{exclusive, pin};
@@ -30,10 +31,10 @@ pub struct FlowTable {
 
 impl FlowTable {
     /// Takes up the flows whose processes still live. They keep their cores, whatever has become of those.
-    pub fn open(data: &Path, shard_cpus: Vec<usize>) -> anyhow::Result<FlowTable> {
+    pub fn open(data: &Path, machine: Machine, shard_cpus: Vec<usize>) -> anyhow::Result<FlowTable> {
         let (ledger, grants) = Ledger::open(data)?;
         let mut table = FlowTable {
-            machine: Machine::discover_whole()?,
+            machine,
             shard_cpus,
             flows: BTreeMap::new(),
             ledger,
@@ -71,9 +72,20 @@ impl FlowTable {
                 pids.contains(&flow.grant.process.id.into()) && !flow.process.is_alive()
             };
             for (_, Flow { grant, .. }) in self.flows.extract_if(.., ended).collect::<Vec<_>>() {
+                tracing::info!(flow = %grant.flow, generation = grant.generation, "flow ended with its process");
                 self.bury(&grant);
             }
         }
+    }
+
+    pub fn holdings(&self, uid: u32) -> Holdings {
+        self.floor().holdings(uid)
+    }
+
+    /// The NUMA node of a process's flows, if they are all on one.
+    pub fn node_of(&self, pid: u32) -> Option<usize> {
+        let grants = self.flows.values().map(|flow| &flow.grant).filter(|grant| grant.process.id == pid);
+        grants.flat_map(|grant| &grant.numa_nodes).copied().all_equal_value().ok()
     }
 
     pub fn list(&self) -> Flows {
@@ -101,7 +113,6 @@ impl FlowTable {
     }
 
     fn bury(&mut self, grant: &Grant) {
-        tracing::info!(flow = %grant.flow, generation = grant.generation, "flow ended with its process");
         self.leave_partition(grant);
         self.ledger.end(&grant.flow);
     }

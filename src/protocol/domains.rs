@@ -57,6 +57,8 @@ params! {
     Invariant { name: Text, kind: InvariantKind, prefix: Text } optional { min: Option<i64>, max: Option<i64> };
 
     DaemonStatus {};
+    DaemonConfig {};
+    DaemonQuota {} optional { uid: Option<u32> };
     DomainCreate { domain: Text } optional {
         durability: Durability,
         isolation: Isolation,
@@ -72,6 +74,10 @@ results! {
     Status { protocol: u32, version: String, pid: u32, io: IoStatus, shards: Vec<ShardStatus> };
     IoStatus { engine: IoEngine, direct: bool };
     ShardStatus { cpu: usize };
+    ConfigInEffect { config: serde_json::Value };
+    Quotas { uid: u32, quotas: Vec<QuotaUse> };
+    /// `max` is `None` where there is no limit.
+    QuotaUse { quota: Text, used: u64, max: Option<u64> };
     Created { created: bool };
     Domains { domains: Vec<DomainInfo>, more: bool };
 
@@ -139,6 +145,10 @@ impl Validate for Invariant {
 }
 
 impl Validate for DaemonStatus {}
+
+impl Validate for DaemonConfig {}
+
+impl Validate for DaemonQuota {}
 
 impl Validate for DomainList {}
 

@@ -41,7 +41,10 @@ params! {
         gpu: Option<Text>,
         prefer: Option<Prefer>,
     };
-    FlowRelease { flow: Text };
+    FlowRelease { flow: Text } optional {
+        /// Releases only this holder of the name.
+        generation: Option<u64>,
+    };
     FlowList {};
     TopologyGet {};
 }

@@ -17,7 +17,6 @@ macro_rules! methods {
         $group:ident($requests:ident) { $($name:literal => $params:ident -> $output:ty,)* }
     )*) => {
         #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-        #[expect(clippy::large_enum_variant, reason = "the largest request is the one that must be fast")]
         pub enum Request { $($group($requests),)* }
 
         pub const METHOD_NAMES: &[&str] = &[$($($name,)*)*];
@@ -80,6 +79,8 @@ macro_rules! protocol {
 protocol! {
     daemon {
         "daemon.status" => DaemonStatus -> Status,
+        "daemon.config" => DaemonConfig -> ConfigInEffect,
+        "daemon.quota" => DaemonQuota -> Quotas,
         "domain.create" => DomainCreate -> Created,
         "domain.list" => DomainList -> Domains,
         "domain.delete" => DomainDelete -> Empty,
@@ -87,6 +88,11 @@ protocol! {
         "buffer.release" => BufferRelease -> Empty,
         "buffer.launch" => BufferLaunch -> Launched,
         "buffer.status" => BufferStatus -> BufferInfo,
+        "flow.register" => FlowRegister -> FlowInfo,
+        "flow.move" => FlowMove -> FlowInfo,
+        "flow.release" => FlowRelease -> Empty,
+        "flow.list" => FlowList -> Flows,
+        "topology.get" => TopologyGet -> Topology,
     }
     domain {
         "domain.grant" => DomainGrant -> Empty,
@@ -147,6 +153,11 @@ macro_rules! replies {
 replies! {
     Empty,
     Status,
+    ConfigInEffect,
+    Quotas,
+    FlowInfo,
+    Flows with flows,
+    Topology,
     Created,
     Domains with domains,
     Acquired,

@@ -23,6 +23,8 @@ pub enum Error {
     NoStore(PathBuf),
     #[error("{0:?} is not empty and has no file named catalog, so it is no store or a damaged one")]
     NotEmpty(PathBuf),
+    #[error("{0:?} has reached its creator's `quota.disk_bytes`")]
+    OverQuota(PathBuf),
     #[error("the work was called off")]
     Cancelled,
 }

@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard};
 use super::Error;
 use super::checkpoint::{CHECKPOINT_PREFIX, checkpoint_name};
 use super::directory::{DRAFT_SUFFIX, Directory};
-use super::frame::Position;
+use super::frame::{Position, bytes_in};
 use super::log::Landmark;
 use super::manifest::{Checkpoint, Manifest};
 use super::reader::{LogReader, damaged_at};
@@ -20,6 +20,9 @@ const FIRST_SEGMENT_BLOCKS: u16 = 512;
 const SEGMENT_BLOCKS_MIN: u16 = 256;
 const SEGMENT_BLOCKS_MAX: u16 = 8192;
 const SPARES_MAX: usize = 8;
+pub const FIRST_SEGMENT_BYTES: u64 = bytes_in(FIRST_SEGMENT_BLOCKS);
+pub const SEGMENT_BYTES_MIN: u64 = bytes_in(SEGMENT_BLOCKS_MIN);
+pub const SEGMENT_BYTES_MAX: u64 = bytes_in(SEGMENT_BLOCKS_MAX);
 
 pub(super) struct Inventory {
     pub manifest: Manifest,
@@ -70,9 +73,15 @@ impl DomainFiles {
         self.cancelled.store(true, Ordering::Relaxed);
     }
 
-    /// Lengthens the log by a segment twice the size of the last, or by what the disk has room for.
-    pub fn add_segment(&self) -> Result<Segment, Error> {
+    /// Lengthens the log by a segment twice the size of the last, or by what the disk and `bytes_max` have room for.
+    pub fn add_segment(&self, bytes_max: u64) -> Result<Segment, Error> {
         let mut inventory = self.inventory();
+        while inventory.bytes() > bytes_max
+            && let Some(spare) = inventory.spares.pop()
+        {
+            self.bytes.store(inventory.bytes(), Ordering::Relaxed);
+            self.directory.remove(&segment_name(spare.number))?;
+        }
         let number = inventory.manifest.last_segment + 1;
         let segment = match inventory.spares.pop() {
             Some(spare) => {
@@ -83,7 +92,13 @@ impl DomainFiles {
             }
             None => {
                 let last_blocks = inventory.segments.back().map_or(SEGMENT_BLOCKS_MAX, |last| last.blocks);
-                self.create_segment(Segment { number, blocks: 2 * last_blocks.min(SEGMENT_BLOCKS_MAX / 2) })?
+                let allowed = bytes_max.saturating_sub(inventory.bytes()) / bytes_in(1);
+                if allowed < SEGMENT_BLOCKS_MIN.into() {
+                    return Err(Error::OverQuota(self.path().into()));
+                }
+                let doubled = 2 * last_blocks.min(SEGMENT_BLOCKS_MAX / 2);
+                let blocks = allowed.try_into().map_or(doubled, |allowed| doubled.min(allowed));
+                self.create_segment(Segment { number, blocks })?
             }
         };
         self.amend(&mut inventory, |manifest| manifest.last_segment = number)?;

@@ -11,8 +11,8 @@ pub const FRAME_BLOCKS_MAX: u16 = 1024;
 const STARTS_BATCH: u64 = 1 << 32;
 const ENDS_BATCH: u64 = 1 << 33;
 
-pub fn bytes_in(blocks: u16) -> u64 {
-    u64::from(blocks) * BLOCK_BYTES as u64
+pub const fn bytes_in(blocks: u16) -> u64 {
+    blocks as u64 * BLOCK_BYTES as u64
 }
 
 /// A block of the log. The order is that of writing.

@@ -21,7 +21,7 @@ mod segment;
 pub use catalog::{Location, Store};
 pub use disk::{Disk, DiskFile, FileSystem};
 pub use error::Error;
-pub use files::DomainFiles;
+pub use files::{DomainFiles, FIRST_SEGMENT_BYTES, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN};
 pub use frame::Position;
 pub use lock::{Lock, PREDECESSOR_WAIT};
 pub use log::{Append, Landmark, Log};

@@ -33,8 +33,8 @@ pub struct Caller {
     pub socket: Arc<UnixStream>,
     /// In the kernel's ticks since boot.
     pub accepted: u64,
-    /// Its place among the connections that the daemon allows.
-    pub _seat: Share,
+    /// Its places among the connections that the daemon allows, and among its user's.
+    pub _seats: [Share; 2],
 }
 
 pub struct Connection {

@@ -36,7 +36,7 @@ pub struct Shard {
 impl Shard {
     pub fn new(shard: usize, engine: Box<dyn Engine>, inbox: Inbox, shared: Arc<Shared>) -> Self {
         let mut clock = Clock::start();
-        let env = Env { engine, shared, shard, now: clock.read(Duration::ZERO) };
+        let env = Env { engine, config: shared.config(), shared, shard, now: clock.read(Duration::ZERO) };
         Self {
             env,
             inbox,
@@ -156,6 +156,12 @@ impl Shard {
             Message::Judge { attachment, done } => {
                 let number = tenants.number_of(&attachment.domain);
                 _ = done.send(number.is_some_and(|number| tenants.touch(number).is_current(&attachment)));
+            }
+            Message::Ping(done) => _ = done.send(()),
+            Message::Reconfigure(done) => {
+                env.config = env.shared.config();
+                tenants.change_each(|tenant| tenant.reconfigure(env));
+                _ = done.send(());
             }
             Message::Drain(done) => {
                 _ = done.send(

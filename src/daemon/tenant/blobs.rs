@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::env::Env;
 use crate::buffers::{BlobDirectory, Store};
+use crate::daemon::budget::Share;
 use crate::daemon::loading::FoundBlobs;
 use crate::daemon::mailbox::{Message, Responder};
 use crate::domain::{BlobFile, Domain};
@@ -17,6 +18,8 @@ pub struct StoredBlob {
     directory: Arc<BlobDirectory>,
     file: BlobFile,
     responder: Responder,
+    /// Of the disk quota, until the domain counts the file itself.
+    _room: Share,
 }
 
 impl StoredBlob {
@@ -36,14 +39,19 @@ impl Blobs {
         Self(Arc::new(found.directory))
     }
 
-    pub fn store(&self, domain: &Domain, buffer: &str, length: Option<u64>, responder: Responder, env: &Env) {
-        let store = Store { uid: responder.call.uid, buffer, length, directory: (*self.0).clone() };
+    pub fn store(&self, domain: &Domain, buffer: &str, room: Share, responder: Responder, env: &Env) {
+        let store =
+            Store { uid: responder.call.uid, buffer, bytes: room.amount(), directory: (*self.0).clone() };
         let (shard, name, directory) =
             (env.shared.shards[env.shard].clone(), domain.charter().name.clone(), self.0.clone());
         env.shared.buffers.store(domain, store, move |stored| match stored {
-            Ok(file) => {
-                shard.send(Message::BlobStored(StoredBlob { domain: name, directory, file, responder }))
-            }
+            Ok(file) => shard.send(Message::BlobStored(StoredBlob {
+                domain: name,
+                directory,
+                file,
+                responder,
+                _room: room,
+            })),
             Err(error) => responder.respond(Err(error)),
         });
     }

@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use kernel_iface::engine::{Engine, Operation};
 
+use crate::daemon::config::Config;
 use crate::daemon::mailbox::{Job, Message};
 use crate::daemon::shared::Shared;
 use crate::domain::Now;
@@ -13,6 +14,7 @@ pub const ENGINE_WORKS: &str = "the I/O engine failed";
 pub struct Env {
     pub engine: Box<dyn Engine>,
     pub shared: Arc<Shared>,
+    pub config: Arc<Config>,
     pub shard: usize,
     /// As of the start of this turn.
     pub now: Now,
@@ -31,6 +33,6 @@ impl Env {
 
     /// When to stop waiting for the disk to do what it is asked now.
     pub fn disk_deadline_ms(&self) -> u64 {
-        self.now.monotonic_ms.saturating_add(self.shared.config.write_timeout_ms.get())
+        self.now.monotonic_ms.saturating_add(self.config.write_timeout_ms.get())
     }
 }

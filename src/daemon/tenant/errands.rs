@@ -21,7 +21,11 @@ pub fn run(errand: Errand, responder: Responder, service: &Service, env: &Env) {
             env.shared.errand_pool.run(list);
         }
         Errand::StoreBlob { buffer, length } => {
-            service.blobs.store(&service.domain, &buffer, length, responder, env)
+            let bytes = env.shared.buffers.bytes_to_store(responder.call.uid, &buffer, length);
+            match bytes.and_then(|bytes| service.account.admit_blob(bytes, env)) {
+                Ok(room) => service.blobs.store(&service.domain, &buffer, room, responder, env),
+                Err(refusal) => responder.respond(Err(refusal)),
+            }
         }
         Errand::OpenBlob { file, verify } => service.blobs.open(file, verify, responder, env),
         Errand::AttachBuffer { buffer, attachment } => {

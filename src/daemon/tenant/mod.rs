@@ -1,5 +1,6 @@
 //! A domain on its shard, through service, storage failures, recovery and deletion.
 
+mod account;
 mod blobs;
 mod env;
 mod errands;
@@ -120,7 +121,10 @@ impl Tenant {
 
     pub fn blob_stored(&mut self, stored: StoredBlob, env: &Env) {
         match &mut self.state {
-            State::Serving(service) => service.blobs.stored(&mut service.domain, stored, env),
+            State::Serving(service) => {
+                service.blobs.stored(&mut service.domain, stored, env);
+                service.account.update(&service.domain, service.upkeep.disk_bytes());
+            }
             State::Down(_) => stored.refuse(),
         }
     }
@@ -188,6 +192,13 @@ impl Tenant {
             Plan::StayDown(waiter) => _ = waiter.take().map(|waiter| waiter.send(outage.high_water_marks)),
         }
         None
+    }
+
+    /// Returns whether it is in service.
+    pub fn reconfigure(&mut self, env: &Env) -> bool {
+        let State::Serving(service) = &mut self.state else { return false };
+        service.reconfigure(env);
+        true
     }
 
     pub fn is_all_stored(&self) -> bool {

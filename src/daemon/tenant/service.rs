@@ -4,12 +4,12 @@ use std::io;
 
 use kernel_iface::engine::Write;
 
+use super::account::Account;
 use super::blobs::Blobs;
 use super::env::Env;
 use super::parking::Parking;
 use super::upkeep::Upkeep;
 use super::writer::Writer;
-use crate::daemon::budget::Share;
 use crate::daemon::loading::{Loaded, random};
 use crate::daemon::mailbox::Job;
 use crate::domain::{Call, ConnectionId, Domain, Room};
@@ -18,8 +18,6 @@ use crate::store::Recovered;
 
 /// The end of the log that commits may not use: it is for owner changes, settling and retiring on a full disk.
 const RESERVE_BYTES: u64 = 512 << 10;
-/// Other shards learn of a domain's footprint once it has changed by this much.
-const FOOTPRINT_STEP_BYTES: u64 = 64 << 10;
 
 /// Why the domain can no longer tell what is stored.
 #[derive(Debug, thiserror::Error)]
@@ -38,18 +36,19 @@ pub struct Service {
     pub upkeep: Upkeep,
     pub blobs: Blobs,
     parking: Parking,
-    memory: Share,
+    pub account: Account,
 }
 
 impl Service {
     pub fn start(number: u64, loaded: Loaded, env: &Env) -> Self {
         let Recovered { files, facts, log, checkpoint_bytes, checkpointed_length } = loaded.recovered;
-        let mut domain = Domain::start(facts, env.shared.config.domain, random(), env.now);
+        let mut domain = Domain::start(facts, env.config.domain, random(), env.now);
+        let blobs = Blobs::start(loaded.blobs, &mut domain, env);
         Self {
-            memory: env.shared.memory.share(domain.footprint_bytes()),
+            account: Account::open(&domain, files.bytes(), env),
             writer: Writer::new(number, log, loaded.mode, loaded.open_segments),
             upkeep: Upkeep::new(number, files, checkpoint_bytes, checkpointed_length),
-            blobs: Blobs::start(loaded.blobs, &mut domain, env),
+            blobs,
             parking: Parking::default(),
             domain,
         }
@@ -113,12 +112,15 @@ impl Service {
         if let Some(batch) = self.domain.take_batch() {
             self.writer.write(batch, env);
         }
-        self.upkeep.grow(&self.writer, !self.parking.is_empty(), env);
-        let footprint = self.domain.footprint_bytes();
-        if footprint.abs_diff(self.memory.amount()) >= FOOTPRINT_STEP_BYTES {
-            self.memory.set(footprint);
-        }
+        let (is_awaited, is_reserve_low) = (!self.parking.is_empty(), self.writer.room() < RESERVE_BYTES / 2);
+        self.upkeep.grow(&self.writer, is_awaited, is_reserve_low, &self.account, env);
+        self.account.update(&self.domain, self.upkeep.disk_bytes());
         Ok(())
+    }
+
+    pub fn reconfigure(&mut self, env: &Env) {
+        self.domain.set_limits(env.config.domain);
+        self.account.reconfigure(env);
     }
 
     pub fn next_deadline_ms(&self) -> Option<u64> {
@@ -140,7 +142,7 @@ impl Service {
         let (mut answers, facts) = self.domain.close(error);
         answers.extend(std::iter::from_fn(|| self.parking.pop()).map(|(call, _)| (call, Err(error.clone()))));
         // Freeing a large domain takes seconds.
-        let remains = (facts, self.upkeep, self.memory);
+        let remains = (facts, self.upkeep);
         env.shared.upkeep_pool.run(move || drop(remains));
         answers
     }
@@ -158,7 +160,7 @@ impl Service {
     fn measure_room(&mut self, env: &Env) -> Room {
         let log_bytes_with_reserve = self.writer.room();
         let room = Room {
-            footprint_bytes: self.memory.ceiling(env.shared.config.memory_bytes),
+            footprint_bytes: self.account.footprint_bytes_max(env),
             log_bytes: log_bytes_with_reserve.saturating_sub(RESERVE_BYTES),
             log_bytes_with_reserve,
         };

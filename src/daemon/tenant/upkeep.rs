@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use tracing::{debug, warn};
 
+use super::account::Account;
 use super::env::Env;
 use super::writer::Writer;
 use crate::daemon::loading::open_segment;
 use crate::daemon::mailbox::Job;
 use crate::domain::{Domain, Image};
-use crate::store::{self, DomainFiles};
+use crate::store::{self, DomainFiles, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN};
 
 /// How long a disk that could not take a segment counts as full.
 const GROWTH_RETRY_MS: u64 = 250;
@@ -19,8 +20,15 @@ const RELIEF_BYTES_MIN: u64 = 2 << 20;
 
 enum Growth {
     Idle,
-    Growing { deadline_ms: u64 },
-    Refused { until_ms: u64 },
+    /// With the most that the domain's files will then take.
+    Growing {
+        deadline_ms: u64,
+        bytes_max: u64,
+    },
+    Refused {
+        until_ms: u64,
+        is_by_quota: bool,
+    },
 }
 
 enum Checkpointing {
@@ -60,11 +68,11 @@ impl Upkeep {
 
     /// Whether there is no use in waiting for the log to grow.
     pub fn is_disk_full(&self, env: &Env) -> bool {
-        matches!(self.growth, Growth::Refused { until_ms } if env.now.monotonic_ms < until_ms)
+        matches!(self.growth, Growth::Refused { until_ms, .. } if env.now.monotonic_ms < until_ms)
     }
 
     pub fn deadline_ms(&self) -> Option<u64> {
-        if let Growth::Growing { deadline_ms } = self.growth { Some(deadline_ms) } else { None }
+        if let Growth::Growing { deadline_ms, .. } = self.growth { Some(deadline_ms) } else { None }
     }
 
     pub fn jobs(&self) -> usize {
@@ -72,16 +80,37 @@ impl Upkeep {
             + usize::from(matches!(self.checkpointing, Checkpointing::Storing { .. }))
     }
 
-    /// Adds a segment well before the log is full, or now if `is_awaited`.
-    pub fn grow(&mut self, writer: &Writer, is_awaited: bool, env: &Env) {
+    /// What counts against the creator's quota. A segment counts from the moment that it is asked for.
+    pub fn disk_bytes(&self) -> u64 {
+        let promised = if let Growth::Growing { bytes_max, .. } = self.growth { bytes_max } else { 0 };
+        promised.max(self.files.bytes())
+    }
+
+    /// Adds a segment well before the log is full, or now if `is_awaited`. The reserve is renewed at any quota.
+    pub fn grow(
+        &mut self,
+        writer: &Writer,
+        is_awaited: bool,
+        is_reserve_low: bool,
+        account: &Account,
+        env: &Env,
+    ) {
+        if is_reserve_low && matches!(self.growth, Growth::Refused { is_by_quota: true, .. }) {
+            self.growth = Growth::Idle;
+        }
         let is_low = writer.log.segments().last().is_none_or(|last| writer.room() < last.bytes() / 4 * 3);
         if !(is_low || is_awaited) || self.deadline_ms().is_some() || self.is_disk_full(env) {
             return;
         }
-        self.growth = Growth::Growing { deadline_ms: env.disk_deadline_ms() };
+        let bytes = self.files.bytes();
+        let least = if is_reserve_low { bytes + SEGMENT_BYTES_MIN } else { 0 };
+        let bytes_max = account.log_bytes_max().clamp(least, bytes + SEGMENT_BYTES_MAX);
+        self.growth = Growth::Growing { deadline_ms: env.disk_deadline_ms(), bytes_max };
         let (files, mode) = (self.files.clone(), writer.mode);
         env.delegate(&env.shared.segment_pool, self.number, move || {
-            Job::Segment(files.add_segment().map(|segment| (segment, open_segment(&files, segment, mode))))
+            Job::Segment(
+                files.add_segment(bytes_max).map(|segment| (segment, open_segment(&files, segment, mode))),
+            )
         });
     }
 
@@ -93,11 +122,12 @@ impl Upkeep {
         if !std::mem::replace(&mut self.has_warned, true) {
             warn!(%error, "the log cannot grow; commits that need the room are refused until it can");
         }
-        self.growth = Growth::Refused { until_ms: env.now.monotonic_ms + GROWTH_RETRY_MS };
+        let is_by_quota = matches!(error, store::Error::OverQuota(_));
+        self.growth = Growth::Refused { until_ms: env.now.monotonic_ms + GROWTH_RETRY_MS, is_by_quota };
     }
 
     pub fn checkpoint(&mut self, domain: &mut Domain, writer: &mut Writer, env: &Env) {
-        let (log, spacing) = (&mut writer.log, env.shared.config.checkpoint_bytes.get());
+        let (log, spacing) = (&mut writer.log, env.config.checkpoint_bytes.get());
         let is_disk_full = self.is_disk_full(env);
         // In step with the image, so that checkpoints take a bounded share of the disk's time.
         let mut due = spacing.max(self.checkpoint_bytes / 2);

@@ -248,7 +248,10 @@ impl Domain {
             ));
         }
         (self.footprint_bytes() + bytes > self.room.footprint_bytes).then(|| {
-            format!("the daemon has no more memory for this domain; {REMEDY} `memory_bytes` in the config")
+            format!(
+                "the daemon's memory, or its creator's quota of it, is used up; {REMEDY} `memory_bytes` or \
+                 `quota.memory_bytes` in the config"
+            )
         })
     }
 

@@ -1,0 +1,134 @@
+//! Getting cores for this process, or for one of its threads.
+
+use std::marker::PhantomData;
+
+use super::{Client, Error, FlowInfo, Prefer, Text};
+use crate::protocol::{FlowList, FlowMove, FlowRegister, FlowRelease, TopologyGet};
+
+/// A flow to register. The default is one core, anywhere. A plain name converts into one.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Flow(FlowRegister);
+
+impl Flow {
+    pub fn new(name: impl Into<Text>) -> Self {
+        Self(FlowRegister { flow: name.into(), ..FlowRegister::default() })
+    }
+
+    /// Physical cores, each with all of its hardware threads.
+    pub fn cores(self, cores: usize) -> Self {
+        Self(FlowRegister { cores: Some(cores), ..self.0 })
+    }
+
+    /// Keeps every other flow off its cores.
+    pub fn exclusive(self, exclusive: bool) -> Self {
+        Self(FlowRegister { exclusive, ..self.0 })
+    }
+
+    pub fn near(self, flow: impl Into<Text>) -> Self {
+        Self(FlowRegister { near: Some(flow.into()), ..self.0 })
+    }
+
+    /// Places it near the GPU with this UUID or PCI address.
+    pub fn gpu(self, gpu: impl Into<Text>) -> Self {
+        Self(FlowRegister { gpu: Some(gpu.into()), ..self.0 })
+    }
+
+    pub fn prefer(self, prefer: Prefer) -> Self {
+        Self(FlowRegister { prefer, ..self.0 })
+    }
+
+    /// Takes the name even while another process of this user holds it.
+    pub fn takeover(self, takeover: bool) -> Self {
+        Self(FlowRegister { takeover, ..self.0 })
+    }
+}
+
+/// Where a running flow should go. The default is to as many other cores nearby.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Destination(FlowMove);
+
+impl Destination {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub fn cores(self, cores: usize) -> Self {
+        Self(FlowMove { cores: Some(cores), ..self.0 })
+    }
+
+    /// Chooses among the cores of these CPUs, and by default takes them all.
+    pub fn cpus(self, cpus: impl IntoIterator<Item = usize>) -> Self {
+        Self(FlowMove { cpus: Some(cpus.into_iter().collect()), ..self.0 })
+    }
+
+    pub fn near(self, flow: impl Into<Text>) -> Self {
+        Self(FlowMove { near: Some(flow.into()), ..self.0 })
+    }
+
+    pub fn gpu(self, gpu: impl Into<Text>) -> Self {
+        Self(FlowMove { gpu: Some(gpu.into()), ..self.0 })
+    }
+
+    pub fn prefer(self, prefer: Prefer) -> Self {
+        Self(FlowMove { prefer: Some(prefer), ..self.0 })
+    }
+}
+
+/// The flow of one thread. Dropping it releases the flow, and so it stays on that thread.
+#[derive(Debug)]
+#[must_use = "dropping it unpins the thread"]
+pub struct PinnedThread {
+    client: Client,
+    info: FlowInfo,
+    on_its_thread: PhantomData<*const ()>,
+}
+
+impl PinnedThread {
+    /// The flow as it was registered.
+    pub fn info(&self) -> &FlowInfo {
+        &self.info
+    }
+}
+
+impl Drop for PinnedThread {
+    fn drop(&mut self) {
+        // The generation spares whoever has taken the name over since.
+        let (flow, generation) = (self.info.flow.clone(), Some(self.info.generation));
+        self.client.notify(FlowRelease { flow, generation });
+    }
+}
+
+impl Client {
+    /// Pins every thread of this process, until it ends or the flow is released.
+    pub fn register_flow(&self, flow: impl Into<Flow>) -> Result<FlowInfo, Error> {
+        self.call(flow.into().0)
+    }
+
+    /// Pins the calling thread alone.
+    pub fn pin_thread(&self, flow: impl Into<Flow>) -> Result<PinnedThread, Error> {
+        let tid = Some(nix::unistd::gettid().as_raw().unsigned_abs());
+        let info = self.call(FlowRegister { tid, ..flow.into().0 })?;
+        Ok(PinnedThread { client: self.clone(), info, on_its_thread: PhantomData })
+    }
+
+    /// Moves one of this user's flows while it runs. Its memory stays where it is.
+    pub fn move_flow(&self, name: impl Into<Text>, to: Destination) -> Result<FlowInfo, Error> {
+        self.call_once(FlowMove { flow: name.into(), ..to.0 })
+    }
+
+    pub fn release_flow(&self, name: impl Into<Text>) -> Result<(), Error> {
+        self.call_once(FlowRelease { flow: name.into(), generation: None }).map(drop)
+    }
+
+    /// Every user's flows, by name.
+    pub fn flows(&self) -> Result<Vec<FlowInfo>, Error> {
+        Ok(self.call(FlowList {})?.flows)
+    }
+
+    /// The machine, as `smpdc topology --json` prints it.
+    pub fn topology(&self) -> Result<serde_json::Value, Error> {
+        Ok(self.call(TopologyGet {})?.tree)
+    }
+}

@@ -1,0 +1,72 @@
+//! `daemon.config` and `daemon.quota`, and reading the config again.
+
+use std::path::Path;
+
+use sd_notify::NotifyState;
+use tracing::{error, info, warn};
+
+use super::config::{Config, Host, is_administrator};
+use super::control::Control;
+use super::mailbox::Message;
+use super::shared::Shared;
+use super::systemd;
+use crate::protocol::ErrorKind::Denied;
+use crate::protocol::{Answer, ConfigInEffect, QuotaUse, Quotas};
+
+impl Control {
+    pub(super) fn config(&self, caller: u32) -> Answer {
+        if !is_administrator(caller) {
+            return Err(Denied.because("only root and the daemon's user may read its settings"));
+        }
+        let status = &self.shared.status;
+        let config = Config {
+            shards: status.shards.len().try_into().ok(),
+            shard_cpus: status.shards.iter().map(|shard| shard.cpu).collect(),
+            engine: status.io.engine,
+            direct: status.io.direct,
+            ..Config::clone(&self.shared.config())
+        };
+        Ok(ConfigInEffect { config: serde_json::json!(config) }.into())
+    }
+
+    pub(super) fn quota(&self, caller: u32, uid: u32) -> Answer {
+        if uid != caller && !is_administrator(caller) {
+            return Err(Denied.because("only root and the daemon's user may read another user's quotas"));
+        }
+        let (max, users) = (self.shared.config().quota_of(uid), &self.shared.users);
+        let flows = self.flows.table().holdings(uid);
+        let quotas = [
+            ("connections", users.connections.of(uid).used(), max.connections),
+            ("domains", self.registry.count_of(uid), max.domains),
+            ("memory_bytes", users.memory.of(uid).used(), max.memory_bytes),
+            ("disk_bytes", users.disk.of(uid).used(), max.disk_bytes),
+            ("flows", flows.flows, max.flows),
+            ("cores", flows.cores, max.cores),
+            ("exclusive_cores", flows.exclusive_cores, max.exclusive_cores),
+        ];
+        let row = |(quota, used, max): (&str, u64, u64)| QuotaUse {
+            quota: quota.into(),
+            used,
+            max: (max < u64::MAX).then_some(max),
+        };
+        Ok(Quotas { uid, quotas: quotas.map(row).into() }.into())
+    }
+}
+
+/// A file with a fault changes nothing. `at_start` has the settings that only a start reads.
+pub fn reload(file: Option<&Path>, at_start: &Config, host: &Host, shared: &Shared) {
+    let Some(file) = file else { return warn!("there is no --config to reload") };
+    let config = match Config::load(file) {
+        Ok(config) => config.for_host(host),
+        Err(error) => return error!("the settings stay as they were: {error:#}"),
+    };
+    systemd::notify(NotifyState::Reloading);
+    for setting in config.needing_restart(at_start) {
+        warn!(setting, "this change waits for a restart");
+    }
+    shared.buffers.set_limits(config.buffers.clone());
+    shared.set_config(config);
+    shared.shards.iter().for_each(|shard| shard.ask(Message::Reconfigure));
+    info!(?file, "reloaded the config");
+    systemd::notify(NotifyState::Ready);
+}

@@ -1,0 +1,126 @@
+//! The daemon's settings. `docs/configuration.md` is the reference.
+
+mod quota;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+
+pub use quota::{Host, Quota};
+
+use crate::domain::{Limits, ROOT_UID};
+use crate::flows::{Allowance, Holdings};
+use crate::protocol::IoEngine;
+use crate::units::{User, size};
+use quota::QuotaTable;
+
+const SHARDS_MAX: usize = 256;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// By default one for every 16 cores.
+    pub shards: Option<NonZeroUsize>,
+    /// One shard on each, in place of `shards`.
+    pub shard_cpus: Vec<usize>,
+    /// Where io_uring or direct I/O is not to be had, it is `blocking` whatever this says.
+    pub engine: IoEngine,
+    pub direct: bool,
+    pub connections: usize,
+    pub domains: usize,
+    /// Of all domains together.
+    #[serde(with = "size")]
+    pub memory_bytes: u64,
+    /// The log that a domain writes between checkpoints at the least, and keeps behind one for watchers.
+    #[serde(with = "size")]
+    pub checkpoint_bytes: NonZeroU64,
+    /// After this long without an answer from the disk, a domain gives up its unflushed decisions.
+    pub write_timeout_ms: NonZeroU64,
+    pub domain: Limits,
+    pub buffers: crate::buffers::Config,
+    /// For every user but the administrators.
+    pub quota: QuotaTable,
+    /// For single users, administrators too.
+    pub users: BTreeMap<User, QuotaTable>,
+    pub flows: FlowSettings,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct FlowSettings {
+    /// Those whose exclusive flows get cpuset partitions.
+    pub partition_users: BTreeSet<User>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            shards: None,
+            shard_cpus: Vec::new(),
+            engine: IoEngine::IoUring,
+            direct: true,
+            connections: 16_384,
+            domains: 4096,
+            memory_bytes: quota::half_in_whole_mib(kernel_iface::memory::usable_bytes()),
+            checkpoint_bytes: const { NonZeroU64::new(64 << 20).unwrap() },
+            write_timeout_ms: const { NonZeroU64::new(30_000).unwrap() },
+            domain: Limits::default(),
+            buffers: crate::buffers::Config::default(),
+            quota: QuotaTable::default(),
+            users: BTreeMap::new(),
+            flows: FlowSettings::default(),
+        }
+    }
+}
+
+impl Config {
+    pub fn load(path: &Path) -> anyhow::Result<Self> {
+        let text = fs::read_to_string(path).with_context(|| format!("cannot read {path:?}"))?;
+        let config = toml::from_str(&text).map_err(anyhow::Error::from).and_then(Self::checked);
+        config.with_context(|| format!("{path:?} is not a valid config"))
+    }
+
+    fn checked(self) -> anyhow::Result<Self> {
+        let shards = self.shards.map_or(0, NonZeroUsize::get).max(self.shard_cpus.len());
+        ensure!(shards <= SHARDS_MAX, "{shards} shards are over the limit of {SHARDS_MAX}");
+        ensure!(self.connections > 0, "with `connections = 0` nobody could use the daemon");
+        Ok(self)
+    }
+
+    /// Fills in the quotas that the file leaves out.
+    pub fn for_host(self, host: &Host) -> Self {
+        Self { quota: self.quota.or(QuotaTable::default_for(&self, host)), ..self }
+    }
+
+    pub fn quota_of(&self, uid: u32) -> Quota {
+        let own = self.users.get(&User(uid)).copied().unwrap_or_default();
+        if is_administrator(uid) { own } else { own.or(self.quota) }.or_unlimited()
+    }
+
+    pub fn allowance_of(&self, uid: u32) -> Allowance {
+        let Quota { flows, cores, exclusive_cores, .. } = self.quota_of(uid);
+        let partitions = self.flows.partition_users.contains(&User(uid));
+        Allowance { most: Holdings { flows, cores, exclusive_cores }, partitions }
+    }
+
+    /// The settings that differ from `other`'s, among those that only a start reads.
+    pub fn needing_restart(&self, other: &Self) -> impl Iterator<Item = &'static str> + use<> {
+        let settings = [
+            ("shards", self.shards != other.shards),
+            ("shard_cpus", self.shard_cpus != other.shard_cpus),
+            ("engine", self.engine != other.engine),
+            ("direct", self.direct != other.direct),
+            ("buffers.gpu_user", self.buffers.gpu_user != other.buffers.gpu_user),
+        ];
+        settings.into_iter().filter_map(|(name, differs)| differs.then_some(name))
+    }
+}
+
+/// Root and the daemon's own user, who could change the daemon anyway.
+pub fn is_administrator(uid: u32) -> bool {
+    uid == ROOT_UID || uid == nix::unistd::geteuid().as_raw()
+}

@@ -1,0 +1,57 @@
+//! Logging to journald by its native protocol.
+//!
+//! Each event's fields become the entry's, and are in its `MESSAGE` too, which is all that `journalctl` shows.
+
+use std::fmt::{Debug, Write};
+use std::os::unix::net::UnixDatagram;
+use std::{env, io};
+
+use tracing::field::Field;
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::layer::{Context, Layer};
+
+const SOCKET: &str = "/run/systemd/journal/socket";
+
+pub struct Journal(UnixDatagram);
+
+impl Journal {
+    /// `None` unless standard error leads to the journal.
+    pub fn behind_stderr() -> Option<Self> {
+        // Children inherit the variable whatever their standard error is, so it names the stream.
+        let stream = nix::sys::stat::fstat(io::stderr()).ok()?;
+        let is_journal = env::var("JOURNAL_STREAM").ok()? == format!("{}:{}", stream.st_dev, stream.st_ino);
+        UnixDatagram::unbound().ok().filter(|_| is_journal).map(Self)
+    }
+}
+
+impl<S: Subscriber> Layer<S> for Journal {
+    fn on_event(&self, event: &Event, _: Context<S>) {
+        let priority = match *event.metadata().level() {
+            Level::ERROR => 3,
+            Level::WARN => 4,
+            Level::INFO => 6,
+            _ => 7,
+        };
+        let mut entry = format!("PRIORITY={priority}\nSYSLOG_IDENTIFIER=smpdc\n").into_bytes();
+        let (mut message, mut details) = (String::new(), String::new());
+        event.record(&mut |field: &Field, value: &dyn Debug| match (field.name(), format!("{value:?}")) {
+            ("message", text) => message = text,
+            (name, text) => {
+                _ = write!(details, " {name}={text}");
+                append(&mut entry, &name.to_ascii_uppercase().replace('.', "_"), &text);
+            }
+        });
+        message += &details;
+        append(&mut entry, "MESSAGE", &message);
+        if self.0.send_to(&entry, SOCKET).is_err() {
+            _ = io::Write::write_all(&mut io::stderr(), format!("<{priority}>{message:?}\n").as_bytes());
+        }
+    }
+}
+
+/// With its length in front, so that no text can pass for another field.
+fn append(entry: &mut Vec<u8>, name: &str, value: &str) {
+    entry.extend(
+        [name.as_bytes(), b"\n", &(value.len() as u64).to_le_bytes(), value.as_bytes(), b"\n"].concat(),
+    );
+}
