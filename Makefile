@@ -5,6 +5,7 @@ RUST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 BUILD_PACKAGES := build-essential ca-certificates curl libhwloc-dev libudev-dev pkg-config
 DISK_PACKAGES := e2fsprogs libfuse3-dev mount python3 xfsprogs
 TEST_PACKAGES := $(DISK_PACKAGES) python3-venv strace util-linux
+GUEST_PACKAGES := e2fsprogs python3 util-linux
 PYTHON_TOOLS := mypy==2.5.0 ruff==0.17.8
 PYTHON_SOURCES := $(wildcard tests/powercut)
 
@@ -17,7 +18,7 @@ define install_packages
 $(SUDO) apt-get update -q && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(1)
 endef
 
-.PHONY: demo build test lint bench bench-slow-disk setup setup-peer setup-tests
+.PHONY: demo build deb test test-guest lint bench bench-slow-disk setup setup-peer setup-tests
 .NOTPARALLEL:
 
 demo: setup
@@ -27,8 +28,18 @@ demo: setup
 build: setup
 	cargo build --release --locked
 
+deb: build
+	packaging/build-deb target/release/smpdc target/deb
+
 test: lint setup-peer
 	cargo test --workspace --locked
+
+# The debug binary, which `test` has built already, in a QEMU guest with two NUMA nodes and systemd.
+test-guest: setup
+	$(call install_packages,$(GUEST_PACKAGES))
+	@test -d target/guest/debian || $(SUDO) apt-get update -q
+	cargo build --locked
+	python3 -B tests/guest/boot.py "$$(packaging/build-deb target/debug/smpdc target/guest)"
 
 lint: setup-tests
 	cargo fmt --all --check

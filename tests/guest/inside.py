@@ -4,10 +4,10 @@ The tests run in order on one machine. Each leaves the service running and no fl
 """
 
 import contextlib
+import ctypes
 import json
 import os
 import re
-import signal
 import socket
 import subprocess
 import sys
@@ -18,6 +18,7 @@ SOCKET = "/run/smpdc/smpdc.sock"
 CONFIG = Path("/etc/smpdc/smpdc.toml")
 CGROUPS = Path("/sys/fs/cgroup")
 ALICE, BOB = 1001, 1002
+PTRACE_SEIZE, PTRACE_INTERRUPT, WAIT_FOR_THREADS = 0x4206, 0x4207, 0x40000000
 ALL_CPUS = set(range(12))
 NODE_CPUS = [set(range(6)), set(range(6, 12))]
 TOUCH_MEMORY = "import sys; memory = b'x' * (32 << 20); print(flush=True); sys.stdin.read()"
@@ -192,6 +193,14 @@ def test_a_cpu_that_goes_offline_blocks_nothing():
         assert set(flow["cpus"]) == ALL_CPUS
 
 
+def test_a_caller_outside_the_daemons_pid_namespace_is_never_pinned():
+    serve = "smpdc serve --data /tmp/boxed --socket /tmp/boxed.sock"
+    script = f"{serve} 2>/dev/null & until [ -S /tmp/boxed.sock ]; do sleep 0.1; done; echo; cat"
+    with started("unshare", "--pid", "--fork", "--mount-proc", "sh", "-c", script):
+        assert "pid namespace" in sh("! smpdc run --socket /tmp/boxed.sock --flow a true")
+        sh("smpdc commit --socket /tmp/boxed.sock --create d one --put a b")
+
+
 def test_a_thread_in_another_pid_namespace_is_pinned():
     command = ["unshare", "--pid", "--fork", *as_user(ALICE), "python3", "-c", REGISTER_A_THREAD, SOCKET]
     with started(*command) as (_, reply):
@@ -264,15 +273,22 @@ def test_others_and_containers_stay_in_their_cgroups():
                 assert not set(rest["cpus"]) & set(flow["cpus"])
 
 
-def test_the_watchdog_replaces_a_hung_daemon_and_only_that():
+def test_the_watchdog_replaces_a_daemon_with_a_hung_shard_and_only_that():
     Path("/etc/systemd/system/smpdc.service.d").mkdir(exist_ok=True)
     Path("/etc/systemd/system/smpdc.service.d/watchdog.conf").write_text("[Service]\nWatchdogSec=4\n")
     sh("systemctl daemon-reload && systemctl reset-failed && systemctl restart smpdc.service")
     pid = service("MainPID")
     time.sleep(6)
     assert service("MainPID") == pid
-    os.kill(int(pid), signal.SIGSTOP)
+    threads = Path(f"/proc/{pid}/task").iterdir()
+    (shard,) = (int(it.name) for it in threads if (it / "comm").read_text().startswith("shard"))
+    # Stops that one thread, while all the others run on.
+    for request in (PTRACE_SEIZE, PTRACE_INTERRUPT):
+        assert ctypes.CDLL(None).ptrace(request, shard, None, None) == 0
+    while os.WIFSTOPPED(os.waitpid(shard, WAIT_FOR_THREADS)[1]):
+        pass
     eventually(lambda: service("MainPID") not in (pid, "0"))
+    assert "Watchdog timeout" in sh("journalctl --sync; journalctl -u smpdc")
     assert str(call("daemon.status")["pid"]) == service("MainPID")
 
 
