@@ -134,7 +134,8 @@ def test_a_flows_cpus_and_memory_land_on_one_node():
         events = [
             json.loads(line) for line in sh("journalctl --sync; journalctl -u smpdc -o json").splitlines()
         ]
-        assert any(event.get("FLOW") == "a" and event["PRIORITY"] == "6" for event in events)
+        (placed,) = (event for event in events if event.get("FLOW") == "a")
+        assert placed["PRIORITY"] == "6" and placed["MESSAGE"].startswith("flow placed flow=a ")
     eventually(lambda: not flows())
 
 
