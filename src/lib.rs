@@ -16,6 +16,8 @@ pub mod cli;
 #[doc(hidden)]
 pub mod daemon;
 #[cfg(feature = "daemon")]
+mod delivery;
+#[cfg(feature = "daemon")]
 #[doc(hidden)]
 pub mod domain;
 #[cfg(feature = "daemon")]

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::load::{Acknowledgement, Dialect, Lane, Load};
-use crate::client::{Client, Encoding, Owner, Text, Value};
+use crate::client::{Client, Effect, Encoding, Owner, Text, Value};
 use crate::protocol::limits::REPLY_BYTES_MAX;
 use crate::protocol::wire::{self, Framer, Id, MESSAGEPACK_GREETING};
 use crate::protocol::{CommitPropose, Method, Read, Write};
@@ -99,6 +99,10 @@ pub(super) struct Smpdc {
 impl Smpdc {
     /// The load must be the only source of decisions in the owner's domain.
     pub fn new(owner: &Owner, encoding: Encoding) -> Self {
+        Self::with_effects(owner, encoding, Vec::new())
+    }
+
+    pub fn with_effects(owner: &Owner, encoding: Encoding, effects: Vec<Effect>) -> Self {
         let domain = Text::from(owner.domain().name());
         let proposal = CommitPropose {
             domain: domain.clone(),
@@ -106,6 +110,7 @@ impl Smpdc {
             op: OP.to_string().into(),
             reads: keys_of(LANE).map(|key| Read { key: key.into(), version: VERSION.into() }).into(),
             writes: keys_of(LANE).map(|key| Write::put(key, value_of(OP))).into(),
+            effects,
             ..CommitPropose::default()
         };
         let mut bytes = Vec::new();

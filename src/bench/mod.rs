@@ -6,7 +6,9 @@ mod blob;
 mod chain;
 mod commit;
 mod dialects;
+mod effects;
 mod floor;
+pub mod http;
 mod load;
 mod measure;
 mod rig;
@@ -33,6 +35,7 @@ pub struct Suite {
 pub const SUITES: &[Suite] = &[
     Suite { name: "commit", unit: "guarded commits", run: commit::run },
     Suite { name: "chain", unit: "dependent steps", run: chain::run },
+    Suite { name: "effects", unit: "commits", run: effects::run },
     Suite { name: "blob", unit: "GiB, or commits", run: blob::run },
 ];
 

@@ -1,5 +1,6 @@
 //! What every suite stands on: a scratch directory, two CPUs, and servers to put on them.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -52,6 +53,14 @@ impl Rig {
     /// A new daemon on an empty store.
     pub(super) fn daemon(&self) -> Result<Server> {
         Server::smpdc(self.directory(), self.plan.config.as_deref())
+    }
+
+    /// As `daemon`, with more tables in its config.
+    pub(super) fn daemon_with(&self, tables: &str) -> Result<Server> {
+        let own = self.plan.config.as_ref().map(fs::read_to_string).transpose()?.unwrap_or_default();
+        let (_, path) = tempfile::NamedTempFile::new_in(self.directory())?.keep()?;
+        fs::write(&path, format!("{own}\n{tables}"))?;
+        Server::smpdc(self.directory(), Some(&path))
     }
 
     /// Valkey or else Redis, flushing every write, if one is installed.

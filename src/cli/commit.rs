@@ -8,7 +8,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, bail};
 
 use super::{Global, output};
-use crate::client::{CommitKey, Decision, Proposal, Role, Settings};
+use crate::client::{CommitKey, Decision, Effect, Proposal, Role, Settings};
 use crate::protocol::Reply;
 use crate::protocol::limits::VALUE_BYTES_MAX;
 
@@ -33,6 +33,9 @@ pub struct Args {
     /// Delete a key
     #[arg(long, value_name = "KEY")]
     delete: Vec<String>,
+    /// Have text delivered to a target, at least once, after the commit
+    #[arg(long, num_args = 3, value_names = ["NAME", "TARGET", "TEXT"], allow_hyphen_values = true)]
+    effect: Vec<String>,
 
     /// Commit only if the key is at this version; 0 means absent
     #[arg(long, num_args = 2, value_names = ["KEY", "VERSION"])]
@@ -116,6 +119,9 @@ impl Args {
         }
         for [key, amount] in self.add.as_chunks().0 {
             proposal = proposal.add(key, number("--add", amount));
+        }
+        for [name, target, text] in self.effect.as_chunks().0 {
+            proposal = proposal.effect(Effect::new(name, target, text.as_str()));
         }
         for [key, version] in self.read.as_chunks().0 {
             proposal = proposal.read(key, number("--read", version));

@@ -4,11 +4,14 @@ mod bench;
 mod call;
 mod commit;
 mod config;
+mod deliver;
 mod doctor;
+mod effects;
 mod flow;
 mod get;
 mod log;
 mod manual;
+mod once;
 mod output;
 mod quota;
 mod run;
@@ -69,6 +72,12 @@ enum Command {
     Get(get::Args),
     /// List the decisions that are still in a domain's log, oldest first
     Log(log::Args),
+    /// List the effects that are not acknowledged, or retry and resolve them
+    Effects(effects::Args),
+    /// Feed each effect of a target to a command
+    Deliver(deliver::Args),
+    /// Run a command at most once for a key, however often this is run
+    Once(once::Args),
     /// Call any method, and print its result as JSON
     Call(call::Args),
     /// Measure a daemon of its own on this machine, beside Valkey or Redis if one is installed
@@ -102,6 +111,9 @@ pub fn main() -> ExitCode {
         Command::Commit(args) => commit::run(*args, &global),
         Command::Get(args) => get::run(args, &global),
         Command::Log(args) => log::run(args, &global),
+        Command::Effects(args) => effects::run(args, &global),
+        Command::Deliver(args) => deliver::run(args, &global),
+        Command::Once(args) => once::run(args, &global),
         Command::Call(args) => call::run(args, &global),
         Command::Bench(args) => bench::run(args, &global),
         Command::CudaWorker { user } => crate::buffers::serve_cuda(&user).map_err(Into::into),

@@ -282,7 +282,7 @@ impl Connection {
     }
 
     fn open_link(&self, fences: &[Weak<Fence>]) -> io::Result<Link> {
-        let mut link = Link::open(&self.socket, self.options.encoding)?;
+        let mut link = Link::new(self.options.connect(&self.socket)?, self.options.encoding);
         // A socket can accept connections that nobody will ever serve.
         link.call(&DaemonStatus {})?.map_err(io::Error::other)?;
         fences.iter().filter_map(Weak::upgrade).try_for_each(|fence| fence.restore(&mut link))?;

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Claimed, Domain, EffectInfo, EffectStatus, Error, Outcome, milliseconds};
+use super::{Claimed, Domain, EffectInfo, EffectStatus, Error, Outcome, Text, milliseconds};
+use crate::protocol::limits::LIST_ITEMS_MAX;
 use crate::protocol::{EffectClaim, EffectExtend, EffectList, EffectResolve, EffectSettle};
 
 impl Domain {
@@ -37,16 +38,29 @@ impl Domain {
 
     /// The effects that are not acknowledged, or only those with `status`.
     pub fn effects(&self, status: Option<EffectStatus>) -> Result<Vec<EffectInfo>, Error> {
-        let (mut effects, mut cursor) = (Vec::new(), None);
-        loop {
-            let page =
-                self.client.call(EffectList { domain: self.name.clone(), status, cursor, limit: None })?;
+        self.effects_where(status, None, usize::MAX)
+    }
+
+    /// The oldest `limit` of them, of one target or of all.
+    pub fn effects_where(
+        &self,
+        status: Option<EffectStatus>,
+        target: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<EffectInfo>, Error> {
+        let (domain, target) = (self.name.clone(), target.map(Text::from));
+        let (mut effects, mut request) =
+            (Vec::new(), EffectList { domain, status, target, ..EffectList::default() });
+        while effects.len() < limit {
+            request.limit = Some(LIST_ITEMS_MAX.min(limit - effects.len()));
+            let page = self.client.call(request.clone())?;
             effects.extend(page.effects);
             if !page.more {
-                return Ok(effects);
+                break;
             }
-            cursor = page.cursor;
+            request.cursor = page.cursor;
         }
+        Ok(effects)
     }
 
     /// Decides an effect that is `unknown` or `failed`, and voids its claims.

@@ -4,7 +4,6 @@ use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -34,9 +33,9 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn open(path: &Path, encoding: Encoding) -> io::Result<Self> {
-        Ok(Self {
-            socket: Arc::new(UnixStream::connect(path)?),
+    pub fn new(socket: UnixStream, encoding: Encoding) -> Self {
+        Self {
+            socket: Arc::new(socket),
             outgoing: if encoding == Encoding::MessagePack {
                 MESSAGEPACK_GREETING.into()
             } else {
@@ -47,7 +46,7 @@ impl Link {
             received: 0,
             framer: Framer::new(encoding, REPLY_BYTES_MAX),
             descriptor: None,
-        })
+        }
     }
 
     pub fn socket(&self) -> Arc<UnixStream> {

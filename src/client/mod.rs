@@ -39,6 +39,7 @@ mod retry;
 mod tentative;
 mod transact;
 mod verdict;
+mod worker;
 
 pub use blobs::{BlobReader, Buffer};
 pub use branch::{Begin, Branch};
@@ -50,11 +51,12 @@ pub use error::Error;
 pub use flows::{Destination, Flow, PinnedThread};
 #[cfg(feature = "cuda")]
 pub use gpu::{Completion, DevicePending, DeviceWork, GpuBuffer, StaleBuffer};
-pub use options::Options;
+pub use options::{Dialer, Options};
 pub use owner::Owner;
 pub use pending::Pending;
 pub use tentative::{Committed, Tentative};
 pub use verdict::{Committing, Verdict};
+pub use worker::{Settlement, Worker};
 
 #[doc(inline)]
 pub use crate::protocol::{

@@ -1,7 +1,16 @@
-use std::path::PathBuf;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
 use super::Encoding;
+
+/// A way to the daemon from inside it.
+#[doc(hidden)]
+pub trait Dialer: fmt::Debug + Send + Sync {
+    fn dial(&self) -> io::Result<UnixStream>;
+}
 
 /// How a [`Client`](super::Client) connects, waits and retries.
 #[derive(Clone, Debug)]
@@ -12,6 +21,7 @@ pub struct Options {
     pub(super) patience: Duration,
     pub(super) spin: Duration,
     pub(super) attempts: u32,
+    dialer: Option<Arc<dyn Dialer>>,
 }
 
 impl Default for Options {
@@ -22,6 +32,7 @@ impl Default for Options {
             patience: Duration::from_secs(30),
             spin: Duration::from_micros(100),
             attempts: 100,
+            dialer: None,
         }
     }
 }
@@ -55,5 +66,14 @@ impl Options {
     /// is 100.
     pub fn attempts(self, attempts: u32) -> Self {
         Self { attempts, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn dialer(self, dialer: impl Dialer + 'static) -> Self {
+        Self { dialer: Some(Arc::new(dialer)), ..self }
+    }
+
+    pub(super) fn connect(&self, socket: &Path) -> io::Result<UnixStream> {
+        self.dialer.as_ref().map_or_else(|| UnixStream::connect(socket), |dialer| dialer.dial())
     }
 }

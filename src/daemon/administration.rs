@@ -7,7 +7,7 @@ use tracing::{error, info, warn};
 
 use super::config::{Config, Host, is_administrator};
 use super::control::Control;
-use super::mailbox::Message;
+use super::mailbox::{ControlMessage, Message};
 use super::shared::Shared;
 use super::systemd;
 use crate::protocol::ErrorKind::Denied;
@@ -67,6 +67,7 @@ pub fn reload(file: Option<&Path>, at_start: &Config, host: &Host, shared: &Shar
     shared.buffers.set_limits(config.buffers.clone());
     shared.set_config(config);
     shared.shards.iter().for_each(|shard| shard.ask(Message::Reconfigure));
+    shared.tell_control(ControlMessage::Reconfigure);
     info!(?file, "reloaded the config");
     systemd::notify(NotifyState::Ready);
 }

@@ -6,26 +6,31 @@ use crossbeam::channel::Receiver;
 
 use super::connection::Caller;
 use super::flows::Flows;
-use super::leases;
 use super::mailbox::{ControlMessage, Responder};
 use super::registry::Registry;
 use super::shared::Shared;
+use super::{DRAIN_WAIT, leases};
+use crate::delivery::Couriers;
 use crate::protocol::{DaemonRequest, Empty};
 
 pub struct Control {
     pub shared: Arc<Shared>,
     pub registry: Registry,
     pub flows: Flows,
+    pub couriers: Couriers,
 }
 
 impl Control {
     pub fn run(mut self, messages: &Receiver<ControlMessage>) {
+        self.configure_couriers();
         for message in messages {
             match message {
                 ControlMessage::Request { caller, request, responder } => {
                     self.handle(&caller, request, responder)
                 }
                 ControlMessage::Disconnected(connection) => self.shared.buffers.disconnect(connection),
+                ControlMessage::Reconfigure(_done) => self.configure_couriers(),
+                ControlMessage::Stop(_done) => self.couriers.close(DRAIN_WAIT),
             }
         }
     }
@@ -36,9 +41,13 @@ impl Control {
             R::DaemonStatus(_) => Ok(self.shared.status.clone().into()),
             R::DaemonConfig(_) => self.config(caller.uid),
             R::DaemonQuota(params) => self.quota(caller.uid, params.uid.unwrap_or(caller.uid)),
-            R::DomainCreate(params) => self.registry.create(caller.uid, params),
+            R::DomainCreate(params) => {
+                self.registry.create(caller.uid, params).inspect(|_| self.assign_couriers())
+            }
             R::DomainList(params) => self.registry.list(caller.uid, &params),
-            R::DomainDelete(params) => self.registry.delete(caller.uid, &params.domain),
+            R::DomainDelete(params) => {
+                self.registry.delete(caller.uid, &params.domain).inspect(|_| self.assign_couriers())
+            }
             R::BufferLease(params) => {
                 return leases::lease(&self.shared, params, self.flows.node_of(caller), responder);
             }

@@ -84,7 +84,6 @@ pub enum Job {
     Recovery(Result<Box<Loaded>, store::Error>),
 }
 
-#[expect(clippy::large_enum_variant, reason = "few messages are ever queued")]
 pub enum ControlMessage {
     Request {
         caller: Arc<Caller>,
@@ -93,6 +92,9 @@ pub enum ControlMessage {
     },
     /// Only of connections that have sent a request here.
     Disconnected(ConnectionId),
+    /// Each is done when its sender is dropped.
+    Reconfigure(Sender<()>),
+    Stop(Sender<()>),
 }
 
 /// The way to one shard. Its queue is bounded by the windows of the connections.

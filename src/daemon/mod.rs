@@ -7,6 +7,7 @@ mod clock;
 mod config;
 mod connection;
 mod control;
+mod delivery;
 mod flows;
 mod journal;
 mod leases;
@@ -35,12 +36,13 @@ use tracing::{info, warn};
 pub use config::Config;
 pub use journal::Journal;
 
+use crate::delivery::Couriers;
 use crate::store::{FileSystem, Lock, Store};
 use acceptor::{Acceptor, raise_descriptor_limit};
 use config::Host;
 use control::Control;
 use flows::Flows;
-use mailbox::Message;
+use mailbox::{ControlMessage, Message};
 use registry::Registry;
 use shared::Shared;
 
@@ -82,7 +84,7 @@ pub fn serve(options: Options) -> anyhow::Result<()> {
     let socket = address.as_pathname().unwrap_or(&socket);
     let cpus: Vec<_> = shared.status.shards.iter().map(|shard| shard.cpu).collect();
     info!(?socket, ?data, domains = registry.count(), engine = %io.engine, direct = io.direct, ?cpus, "serving");
-    let control = Control { shared: shared.clone(), registry, flows };
+    let control = Control { shared: shared.clone(), registry, flows, couriers: Couriers::default() };
     let acceptor = Acceptor::new(shared.clone(), connections);
     thread::Builder::new().name("control".into()).spawn(move || control.run(&control_messages))?;
     thread::Builder::new().name("acceptor".into()).spawn(move || acceptor.run(&listener))?;
@@ -109,6 +111,7 @@ fn disk_size(directory: &Lock) -> nix::Result<u64> {
 
 /// Stores what is decided, answers everybody, and seals the logs.
 fn stop(shared: &Shared) {
+    shared.tell_control(ControlMessage::Stop);
     wait_for_shards(shared, Message::Drain, DRAIN_WAIT);
     let log_ends: Vec<_> = shared.shards.iter().flat_map(|shard| shard.ask(Message::Stop)).collect();
     wait_for_shards(shared, Message::Flush, FLUSH_WAIT);

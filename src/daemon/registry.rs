@@ -50,6 +50,10 @@ impl Registry {
         self.domains.len()
     }
 
+    pub fn creator_of(&self, name: &str) -> Option<u32> {
+        self.domains.get(name).map(|domain| domain.charter.creator)
+    }
+
     pub fn count_of(&self, creator: u32) -> u64 {
         self.domains.values().filter(|domain| domain.charter.creator == creator).count() as u64
     }

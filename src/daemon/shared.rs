@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, RwLock};
 
-use crossbeam::channel::Sender;
+use crossbeam::channel::{Sender, bounded};
 use hashbrown::HashMap;
 
 use super::budget::{Budget, Budgets};
@@ -36,6 +36,13 @@ impl Shared {
     /// As last loaded. A shard has its own copy, in `Env`.
     pub fn config(&self) -> Arc<Config> {
         self.config.read().expect(UNPOISONED).clone()
+    }
+
+    /// Waits until the control thread has done it, but not for ever: it may itself be waiting for a disk.
+    pub fn tell_control(&self, message: fn(Sender<()>) -> ControlMessage) {
+        let (done, is_done) = bounded(0);
+        _ = self.control.send(message(done));
+        _ = is_done.recv_timeout(super::DRAIN_WAIT);
     }
 
     pub fn set_config(&self, config: Config) {

@@ -97,7 +97,7 @@ impl Domain {
             self.waits.wake(&Topic::Role(role));
         }
         while let Some(target) = self.schedule.expire_next(&self.facts.outbox, now) {
-            self.waits.wake(&Topic::Target(target));
+            self.waits.wake_claimant(&target);
         }
         self.expire_branches();
         self.catch_up();

@@ -117,6 +117,14 @@ impl Waits {
         self.wake_at(topic, 0);
     }
 
+    /// Wakes only the claim that has waited longest. Once served, it wakes the next if effects are left.
+    pub fn wake_claimant(&mut self, target: &Text) {
+        if let Some(&number) = self.by_topic.get(&Topic::Target(target.clone())).and_then(BTreeSet::first) {
+            let wait = self.remove(number);
+            self.woken.push_back(wait);
+        }
+    }
+
     pub fn watches_state(&self) -> bool {
         !self.state_prefixes.0.is_empty()
     }

@@ -49,6 +49,7 @@ params! {
     EffectSettle { domain: Text, claim: Text, outcome: Outcome } optional { delay_ms: Option<u64> };
     EffectList { domain: Text } optional {
         status: Option<EffectStatus>,
+        target: Option<Text>,
         cursor: Option<Text>,
         limit: Option<usize>,
     };
@@ -71,7 +72,7 @@ results! {
         compensates: Option<Text>,
     };
 
-    /// With `more`, pass `cursor` to get the next page.
+    /// With `more`, pass `cursor` to get the next page. A filtered page can be empty and still have one.
     Effects { effects: Vec<EffectInfo>, more: bool, cursor: Option<Text> };
     EffectInfo {
         effect_key: Text,
@@ -127,6 +128,7 @@ impl Validate for EffectSettle {
 
 impl Validate for EffectList {
     fn validate(&self) -> Result<(), Error> {
+        self.target.iter().try_for_each(|target| check_name("target", target))?;
         check_page("limit", self.limit)
     }
 }

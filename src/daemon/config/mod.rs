@@ -12,9 +12,10 @@ use serde::{Deserialize, Serialize};
 
 pub use quota::{Host, Quota};
 
+use crate::delivery::Target;
 use crate::domain::{Limits, ROOT_UID};
 use crate::flows::{Allowance, Holdings};
-use crate::protocol::IoEngine;
+use crate::protocol::{IoEngine, Text};
 use crate::units::{User, size};
 use quota::QuotaTable;
 
@@ -47,6 +48,8 @@ pub struct Config {
     /// For single users, administrators too.
     pub users: BTreeMap<User, QuotaTable>,
     pub flows: FlowSettings,
+    /// Where the daemon itself delivers effects.
+    pub targets: BTreeMap<Text, Target>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -73,6 +76,7 @@ impl Default for Config {
             quota: QuotaTable::default(),
             users: BTreeMap::new(),
             flows: FlowSettings::default(),
+            targets: BTreeMap::new(),
         }
     }
 }
@@ -88,6 +92,7 @@ impl Config {
         let shards = self.shards.map_or(0, NonZeroUsize::get).max(self.shard_cpus.len());
         ensure!(shards <= SHARDS_MAX, "{shards} shards are over the limit of {SHARDS_MAX}");
         ensure!(self.connections > 0, "with `connections = 0` nobody could use the daemon");
+        self.targets.iter().try_for_each(|(name, target)| target.check(name))?;
         Ok(self)
     }
 

@@ -3,17 +3,18 @@
 //! An effect can be claimed as soon as it is decided. The claim's record follows the commit's in the log, and is
 //! flushed before it is answered: so no effect leaves early, and a waiting worker shares the commit's flush.
 
+use std::fmt::Write;
 use std::ops::Bound;
 
 use super::commits::rejected;
 use super::{Handled, at_once};
 use crate::domain::digest::Transcript;
 use crate::domain::facts::{Phase, Unsettled};
-use crate::domain::record::{EffectId, Event};
-use crate::domain::waits::{Topic, Waiting};
+use crate::domain::record::{EffectId, Event, Intent};
+use crate::domain::waits::Waiting;
 use crate::domain::{Call, Digest, Domain};
 use crate::protocol::ErrorKind::{BadState, Invalid, NotFound};
-use crate::protocol::limits::{LABEL_BYTES_MAX, Page};
+use crate::protocol::limits::{Page, wire_size};
 use crate::protocol::{Action, Capability, Claimed, Claims, Decision, EffectClaim, EffectExtend, EffectInfo};
 use crate::protocol::{
     EffectList, EffectResolve, EffectSettle, EffectStatus, Effects, Empty, Error, Outcome,
@@ -25,6 +26,8 @@ const BACKOFF_MS_FIRST: u64 = 500;
 const BACKOFF_MS_MAX: u64 = 600_000;
 /// What an effect takes in a reply, beyond its payload or its order.
 const EFFECT_WIRE_BYTES: usize = 512;
+/// How many effects one request looks through, so that a long backlog cannot stall the shard.
+const SEARCHED_MAX: usize = 16_384;
 
 #[derive(Clone, Copy)]
 struct Claim {
@@ -33,18 +36,24 @@ struct Claim {
 }
 
 impl Claim {
-    /// The last part ties it to its domain, and cannot be guessed.
-    fn to_text(self, identity: Digest) -> Text {
+    /// Ties it to its domain, and cannot be guessed.
+    fn seal(self, identity: Digest) -> u64 {
         let Self { effect: EffectId { index, position }, attempt } = self;
         let mut seal = Transcript::new(b'C');
-        seal.digest(identity).number(index).number(position.into()).number(attempt.into());
-        format!("{index}-{position}-{attempt}-{:x}", seal.finish().short()).into()
+        seal.digest(identity).number(index).number(position.into()).number(attempt.into()).finish().short()
+    }
+
+    fn to_text(self, identity: Digest) -> Text {
+        let Self { effect: EffectId { index, position }, attempt } = self;
+        let mut text = String::with_capacity(64);
+        _ = write!(text, "{index}-{position}-{attempt}-{:x}", self.seal(identity));
+        text.into()
     }
 
     fn parse(text: &str, identity: Digest) -> Option<Self> {
-        let mut parts = text.split('-');
+        let mut parts = text.splitn(4, '-');
         let claim = Self { effect: parse_effect_id(&mut parts)?, attempt: parts.next()?.parse().ok()? };
-        (claim.to_text(identity) == text).then_some(claim)
+        (u64::from_str_radix(parts.next()?, 16) == Ok(claim.seal(identity))).then_some(claim)
     }
 }
 
@@ -65,6 +74,15 @@ fn superseded() -> Error {
 
 impl Domain {
     pub(super) fn claim(&mut self, call: &Call, params: EffectClaim) -> Handled {
+        let target = params.target.clone();
+        let handled = self.lease_ready(call, params);
+        if self.schedule.ready(&target).next().is_some() {
+            self.waits.wake_claimant(&target);
+        }
+        handled
+    }
+
+    fn lease_ready(&mut self, call: &Call, params: EffectClaim) -> Handled {
         self.require_target(call.uid, &params.target)?;
         let mut page = Page::new(Some(params.max.unwrap_or(1)));
         let ready = self.schedule.ready(&params.target).map(|id| (id, self.unsettled(id)));
@@ -145,19 +163,26 @@ impl Domain {
     pub(super) fn resolve(&mut self, call: &Call, params: &EffectResolve) -> Handled {
         self.require(call.uid, Capability::Deliver)?;
         let (key, outcome) = (Digest::from_hex(&params.effect_key).unwrap_or_default(), params.outcome);
-        let stuck = self.schedule.find_stuck(key);
-        // Only to explain a refusal, so not worth an index of every effect.
-        let search =
-            || self.facts.outbox.after(None).find(|(_, effect)| effect.intent.key == key).map(|(id, _)| id);
-        let missing =
-            || NotFound.because(format_args!("no unsettled effect has the key {}", params.effect_key));
-        let id = stuck.or_else(search).ok_or_else(missing)?;
+        let id = self.schedule.find_stuck(key).ok_or_else(|| self.why_unresolvable(call.uid, key))?;
         self.require_target(call.uid, &self.unsettled(id).intent.target)?;
-        if stuck.is_none() {
-            let status = self.schedule.status(id, self.unsettled(id));
-            return Err(BadState.because(format_args!("the effect is {status}, not unknown or failed")));
-        }
         self.conclude(id, outcome, Event::Resolve { effect: id, outcome })
+    }
+
+    /// Only explains a refusal, which is not worth an index of every effect.
+    fn why_unresolvable(&self, uid: u32, key: Digest) -> Error {
+        let outbox = &self.facts.outbox;
+        match outbox.after(None).take(SEARCHED_MAX).find(|(_, effect)| effect.intent.key == key) {
+            Some((id, effect)) => {
+                self.require_target(uid, &effect.intent.target).err().unwrap_or_else(|| {
+                    let status = self.schedule.status(id, effect);
+                    BadState.because(format_args!("the effect is {status}, not unknown or failed"))
+                })
+            }
+            None if outbox.count() > SEARCHED_MAX as u64 => {
+                BadState.because(format_args!("no unknown or failed effect has the key {key}"))
+            }
+            None => NotFound.because(format_args!("no unsettled effect has the key {key}")),
+        }
     }
 
     fn conclude(&mut self, id: EffectId, outcome: Outcome, event: Event) -> Handled {
@@ -171,7 +196,7 @@ impl Domain {
             true
         };
         if may_be_ready {
-            self.waits.wake(&Topic::Target(intent.target.clone()));
+            self.waits.wake_claimant(&intent.target);
         }
         self.once_stored(Empty {})
     }
@@ -194,20 +219,17 @@ impl Domain {
             Some(EffectStatus::Pending) | None => Box::new(self.facts.outbox.after(after)),
         };
         let (mut page, mut effects, mut last) = (Page::new(params.limit), Vec::new(), EffectId::default());
-        for (id, effect) in
-            candidates.filter(|(_, effect)| self.may_deliver_to(call.uid, &effect.intent.target))
-        {
-            let status = self.schedule.status(id, effect);
-            if params.status.is_some_and(|wanted| wanted != status) {
-                continue;
-            }
-            if !page
-                .admit(EFFECT_WIRE_BYTES + 6 * LABEL_BYTES_MAX * usize::from(effect.intent.order.is_some()))
-            {
+        for (searched, (id, effect)) in candidates.enumerate() {
+            let (Intent { target, order, .. }, status) = (&*effect.intent, self.schedule.status(id, effect));
+            let is_wanted = params.status.is_none_or(|wanted| wanted == status)
+                && params.target.as_ref().is_none_or(|wanted| wanted == target)
+                && self.may_deliver_to(call.uid, target);
+            let wire_bytes = || EFFECT_WIRE_BYTES + order.as_deref().map_or(0, wire_size);
+            if searched == SEARCHED_MAX || (is_wanted && !page.admit(wire_bytes())) {
                 let cursor = Some(format!("{}-{}", last.index, last.position).into());
                 return self.once_stored(Effects { effects, more: true, cursor });
             }
-            effects.push(describe(id, effect, status));
+            effects.extend(is_wanted.then(|| describe(id, effect, status)));
             last = id;
         }
         self.once_stored(Effects { effects, more: false, cursor: None })
@@ -267,14 +289,14 @@ impl Domain {
     pub(super) fn unschedule_acknowledged(&mut self, id: EffectId) {
         let intent = self.unsettled(id).intent.clone();
         if self.schedule.acknowledge(id, &intent) {
-            self.waits.wake(&Topic::Target(intent.target.clone()));
+            self.waits.wake_claimant(&intent.target);
         }
     }
 
     pub(super) fn schedule_effects_of(&mut self, index: u64) {
         for (id, effect) in self.facts.outbox.after(Some(EffectId { index: index - 1, position: u16::MAX })) {
             self.schedule.admit(id, effect, self.now);
-            self.waits.wake(&Topic::Target(effect.intent.target.clone()));
+            self.waits.wake_claimant(&effect.intent.target);
         }
     }
 }

@@ -1,0 +1,180 @@
+//! The daemon's own workers: one for each target and each domain that may use it. They share no thread and no
+//! connection to the daemon, so a dead receiver holds up no other.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use tracing::{debug, error, info, warn};
+
+use super::endpoint::{Delivery, Endpoint};
+use super::{Receiver, Report, Target};
+use crate::client::{Claimed, Client, ErrorKind, Options, Outcome, Policy, Settlement, Text, Worker};
+
+/// An idle daemon should sleep.
+const POLL: Duration = Duration::from_secs(60);
+const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
+const UNPOISONED: &str = "a panic ends the process";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Route {
+    target: Text,
+    domain: Text,
+    creator: u32,
+}
+
+#[derive(Default)]
+pub struct Couriers {
+    endpoints: BTreeMap<Text, (Target, Arc<Endpoint>)>,
+    couriers: BTreeMap<Route, Arc<Courier>>,
+    /// Those that were stopped and may still have a request under way.
+    leaving: Vec<Arc<Courier>>,
+    is_closed: bool,
+}
+
+struct Courier {
+    route: Route,
+    concurrency: usize,
+    endpoint: Mutex<Arc<Endpoint>>,
+    /// `None` if it was stopped before it could connect.
+    worker: OnceLock<Option<Worker>>,
+    /// Whether its last attempt was a setback. Only a change is worth a line in the log.
+    is_troubled: AtomicBool,
+}
+
+impl Couriers {
+    /// Reads the targets' files anew. Call `assign` next.
+    pub fn configure(&mut self, targets: &BTreeMap<Text, Target>) {
+        let open = |(name, target): (&Text, &Target)| {
+            let endpoint = Endpoint::open(target);
+            let endpoint =
+                endpoint.inspect_err(|cause| error!(target = %name, "its effects wait: {cause:#}"));
+            Some((name.clone(), (target.clone(), Arc::new(endpoint.ok()?))))
+        };
+        self.endpoints = targets.iter().filter_map(open).collect();
+    }
+
+    /// Serves each route whose domain has the creator that the config names, and no other.
+    ///
+    /// Call it after a domain is deleted and before another can take the name: a courier that is stopped here
+    /// sends nothing that it claims later.
+    pub fn assign(&mut self, creator_of: impl Fn(&str) -> Option<u32>, options_of: impl Fn(u32) -> Options) {
+        let mut earlier = std::mem::take(&mut self.couriers);
+        for (name, (target, endpoint)) in self.endpoints.iter().filter(|_| !self.is_closed) {
+            for source in
+                target.domains.iter().filter(|source| creator_of(&source.name) == Some(source.creator.0))
+            {
+                let route =
+                    Route { target: name.clone(), domain: source.name.clone(), creator: source.creator.0 };
+                if self.couriers.contains_key(&route) {
+                    continue;
+                }
+                let is_fit =
+                    earlier.get(&route).is_some_and(|courier| courier.concurrency == target.concurrency);
+                let courier = is_fit.then(|| earlier.remove(&route)).flatten().unwrap_or_else(|| {
+                    Courier::start(
+                        route.clone(),
+                        target.concurrency,
+                        endpoint.clone(),
+                        options_of(route.creator),
+                    )
+                });
+                *courier.endpoint.lock().expect(UNPOISONED) = endpoint.clone();
+                self.couriers.insert(route, courier);
+            }
+        }
+        self.dismiss(earlier);
+    }
+
+    /// Starts no more requests, and waits at most `patience` for those under way to be settled. Without that,
+    /// every restart would leave effects in doubt.
+    pub fn close(&mut self, patience: Duration) {
+        self.is_closed = true;
+        let couriers = std::mem::take(&mut self.couriers);
+        self.dismiss(couriers);
+        let started = Instant::now();
+        let is_busy = |courier: &Arc<Courier>| courier.worker().is_some_and(|worker| worker.unsettled() > 0);
+        while !self.leaving.is_empty() && started.elapsed() < patience {
+            // First, for the claims that are decided and not yet answered.
+            thread::sleep(Duration::from_millis(20));
+            self.leaving.retain(is_busy);
+        }
+    }
+
+    fn dismiss(&mut self, couriers: BTreeMap<Route, Arc<Courier>>) {
+        self.leaving.retain(|courier| Arc::strong_count(courier) > 1);
+        for courier in couriers.into_values() {
+            courier.worker.get_or_init(|| None).iter().for_each(Worker::stop);
+            self.leaving.push(courier);
+        }
+    }
+}
+
+impl Courier {
+    fn start(route: Route, concurrency: usize, endpoint: Arc<Endpoint>, options: Options) -> Arc<Self> {
+        let (endpoint, worker, is_troubled) = (Mutex::new(endpoint), OnceLock::new(), AtomicBool::new(false));
+        let courier = Arc::new(Self { route, concurrency, endpoint, worker, is_troubled });
+        let own = courier.clone();
+        if let Err(cause) = thread::Builder::new().name("courier".into()).spawn(move || own.run(&options)) {
+            error!(route = ?courier.route, %cause, "cannot start a thread, so its effects wait");
+        }
+        courier
+    }
+
+    fn worker(&self) -> Option<&Worker> {
+        self.worker.get()?.as_ref()
+    }
+
+    fn run(&self, options: &Options) {
+        let Route { target, domain, .. } = &self.route;
+        let mut last_error = String::new();
+        loop {
+            let served = match self.worker.get() {
+                // A stopped worker returns at once, and without an error.
+                Some(worker) => {
+                    match worker.as_ref().map(|worker| worker.run(|effect| self.carry(worker, effect))) {
+                        None | Some(Ok(())) => return,
+                        Some(failed) => failed,
+                    }
+                }
+                // Spinning would take a core from the flows.
+                None => Client::connect_with(options.clone().spin(Duration::ZERO)).map(|client| {
+                    let worker = client.domain(domain.clone()).worker(target.clone());
+                    _ = self.worker.set(Some(worker.concurrency(self.concurrency).poll(POLL)));
+                }),
+            };
+            if let Err(cause) = served {
+                let is_deleted = cause.kind() == Some(ErrorKind::NotFound);
+                if !is_deleted && std::mem::replace(&mut last_error, cause.to_string()) != last_error {
+                    warn!(%target, %domain, %cause, "delivery pauses");
+                }
+                thread::sleep(PAUSE_AFTER_ERROR);
+            }
+        }
+    }
+
+    fn carry(&self, worker: &Worker, effect: &Claimed) -> Settlement {
+        let (Route { target, domain, .. }, endpoint) =
+            (&self.route, self.endpoint.lock().expect(UNPOISONED).clone());
+        let Report { settlement, cause } =
+            Delivery { endpoint: &endpoint, domain: worker.domain() }.attempt(effect);
+        let (outcome, effect_key, attempt) = (settlement.outcome, &effect.effect_key, effect.attempt);
+        let is_troubled = outcome != Outcome::Acknowledged;
+        let has_changed = self.is_troubled.swap(is_troubled, Relaxed) != is_troubled;
+        let is_stuck =
+            outcome == Outcome::Failed || (outcome == Outcome::Unknown && effect.policy == Policy::Manual);
+        if is_stuck {
+            warn!(%target, %domain, %effect_key, %outcome, cause, "an effect waits for `smpdc effects`");
+        } else if has_changed && is_troubled {
+            warn!(%target, %domain, %effect_key, %outcome, cause, "an effect will be tried again");
+        } else if has_changed {
+            info!(%target, %domain, "delivery has resumed");
+        } else {
+            debug!(%target, %domain, %effect_key, attempt, %outcome, cause, "attempted");
+        }
+        endpoint.pace(outcome);
+        settlement
+    }
+}

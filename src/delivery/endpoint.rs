@@ -1,0 +1,205 @@
+//! One HTTP receiver: what is sent to it, and what its answers mean.
+
+use std::io::{self, Read};
+use std::path::Path;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, SystemTime};
+use std::{fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use ureq::http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER};
+use ureq::http::{HeaderValue, StatusCode, Uri};
+use ureq::{Agent, RequestBuilder};
+
+use super::signature::{Signature, Signer};
+use super::{Content, Receiver, Report, Target, transport};
+use crate::client::{Claimed, Domain, Outcome, Settlement};
+
+const KEY_PLACEHOLDER: &str = "{effect_key}";
+const RETRY_AFTER_MIN: Duration = Duration::from_millis(100);
+const RETRY_AFTER_MAX: Duration = Duration::from_secs(24 * 3600);
+/// An answer's body is read only so that its connection can be used again.
+const ANSWER_BYTES_MAX: u64 = 64 << 10;
+const PAUSE_STEP: Duration = Duration::from_millis(10);
+const PAUSE_MAX: Duration = Duration::from_secs(1);
+
+pub struct Endpoint {
+    agent: Agent,
+    url: Uri,
+    query_url: Option<String>,
+    signer: Signer,
+    authorization: Option<HeaderValue>,
+    content_type: HeaderValue,
+    /// Attempts in a row after which an effect will be offered again.
+    setbacks: AtomicU32,
+}
+
+/// An endpoint, as one domain uses it.
+pub struct Delivery<'a> {
+    pub endpoint: &'a Endpoint,
+    pub domain: &'a Domain,
+}
+
+struct Answer {
+    status: StatusCode,
+    retry_after: Option<Duration>,
+}
+
+impl Endpoint {
+    pub fn open(target: &Target) -> Result<Self> {
+        let url = parse_url(&target.url).context("`url`")?;
+        let query_url = target.query_url.as_ref().map(|url| parse_url(&url.replace(KEY_PLACEHOLDER, "0")));
+        let query_url = query_url.transpose().context("`query_url`")?;
+        let needs_tls = query_url.iter().chain([&url]).any(|url| url.scheme_str() == Some("https"));
+        let authorization = |text: &str| {
+            ensure!(!text.is_empty(), "it is empty");
+            let mut value = HeaderValue::from_str(text).context("it must be one line of text")?;
+            value.set_sensitive(true);
+            Ok(value)
+        };
+        Ok(Self {
+            agent: transport::agent(target, needs_tls)?,
+            url,
+            query_url: target.query_url.clone(),
+            signer: read_secret(&target.secret_file, Signer::new)?,
+            authorization: target
+                .authorization_file
+                .as_ref()
+                .map(|it| read_secret(it, authorization))
+                .transpose()?,
+            content_type: target.content_type.parse().context("`content_type`")?,
+            setbacks: AtomicU32::new(0),
+        })
+    }
+
+    /// Slows the caller while nothing gets through. Each effect has a backoff of its own, but without this a
+    /// long backlog would still hammer a receiver that is down, and fill the log with the attempts.
+    pub fn pace(&self, outcome: Outcome) {
+        match outcome {
+            Outcome::Retry | Outcome::Unknown => {
+                thread::sleep(PAUSE_STEP.saturating_mul(self.setbacks.fetch_add(1, Relaxed)).min(PAUSE_MAX));
+            }
+            Outcome::Acknowledged | Outcome::Failed => self.setbacks.store(0, Relaxed),
+        }
+    }
+}
+
+impl Delivery<'_> {
+    /// Every value here is a name, a number or hex digits: no user's text reaches a header.
+    fn describe<B>(
+        &self,
+        request: RequestBuilder<B>,
+        effect: &Claimed,
+        signature: Signature,
+    ) -> RequestBuilder<B> {
+        let key = effect.effect_key.as_str();
+        let request = request
+            .header("idempotency-key", format!("\"{key}\""))
+            .header("webhook-id", key)
+            .header("webhook-timestamp", signature.unix_seconds)
+            .header("webhook-signature", signature.finish())
+            .header("smpdc-domain", self.domain.name())
+            .header("smpdc-name", effect.name.as_str())
+            .header("smpdc-index", effect.index)
+            .header("smpdc-attempt", effect.attempt);
+        let request = effect
+            .compensates
+            .iter()
+            .fold(request, |request, key| request.header("smpdc-compensates", &**key));
+        self.endpoint
+            .authorization
+            .iter()
+            .fold(request, |request, value| request.header(AUTHORIZATION, value))
+    }
+}
+
+impl Receiver for Delivery<'_> {
+    const QUERY_SETTING: &'static str = "the target's `query_url`";
+
+    fn can_query(&self) -> bool {
+        self.endpoint.query_url.is_some()
+    }
+
+    fn query(&self, effect: &Claimed) -> Option<Report> {
+        let url = self
+            .endpoint
+            .query_url
+            .as_deref()
+            .unwrap_or_default()
+            .replace(KEY_PLACEHOLDER, &effect.effect_key);
+        let signature = self.endpoint.signer.begin(&effect.effect_key);
+        let request = self
+            .describe(self.endpoint.agent.get(url), effect, signature)
+            .header("cache-control", "no-cache");
+        match request.call().map(Answer::read) {
+            Ok(answer) if answer.status == StatusCode::NOT_FOUND => None,
+            Ok(answer) if answer.status.is_success() => Some(answer.report(Outcome::Acknowledged, "query")),
+            Ok(answer) => Some(answer.report(Outcome::Unknown, "query")),
+            Err(error) => Some(Report::new(Outcome::Unknown, format_args!("the query failed: {error}"))),
+        }
+    }
+
+    fn send(&self, effect: &Claimed) -> Report {
+        let Endpoint { agent, url, content_type, signer, .. } = self.endpoint;
+        let mut signature = signer.begin(&effect.effect_key);
+        let content = match Content::read(self.domain, &effect.payload, &mut signature) {
+            Ok(content) => content,
+            Err(report) => return report,
+        };
+        let request = self.describe(agent.post(url), effect, signature).header(CONTENT_TYPE, content_type);
+        let response = match &content {
+            Content::Bytes(bytes) => request.send(&**bytes),
+            Content::Blob(file) => request.send(file),
+        };
+        match response.map(Answer::read) {
+            Ok(answer) => answer.report(outcome_of(answer.status), "request"),
+            Err(error) if transport::was_never_sent(&error) => Report::new(Outcome::Retry, error),
+            Err(error) => Report::new(Outcome::Unknown, format_args!("no answer: {error}")),
+        }
+    }
+}
+
+impl Answer {
+    fn read(mut response: ureq::http::Response<ureq::Body>) -> Self {
+        // The status has said it all, whatever becomes of the body.
+        _ = io::copy(&mut response.body_mut().as_reader().take(ANSWER_BYTES_MAX), &mut io::sink());
+        let retry_after =
+            response.headers().get(RETRY_AFTER).and_then(|value| parse_delay(value.to_str().ok()?));
+        Self { status: response.status(), retry_after }
+    }
+
+    fn report(&self, outcome: Outcome, question: &str) -> Report {
+        let settlement = Settlement { outcome, delay: self.retry_after };
+        Report::new(settlement, format_args!("the {question} was answered with {}", self.status))
+    }
+}
+
+fn outcome_of(status: StatusCode) -> Outcome {
+    match status.as_u16() {
+        200..=299 => Outcome::Acknowledged,
+        408 | 409 | 425 | 429 | 500..=599 => Outcome::Retry,
+        _ => Outcome::Failed,
+    }
+}
+
+/// Seconds, or a date.
+fn parse_delay(text: &str) -> Option<Duration> {
+    let until = |date: SystemTime| date.duration_since(SystemTime::now()).unwrap_or_default();
+    let delay = text.parse().map(Duration::from_secs).or_else(|_| httpdate::parse_http_date(text).map(until));
+    delay.ok().map(|delay| delay.clamp(RETRY_AFTER_MIN, RETRY_AFTER_MAX))
+}
+
+fn parse_url(text: &str) -> Result<Uri> {
+    let url: Uri = text.parse()?;
+    let authority = url.authority().filter(|_| matches!(url.scheme_str(), Some("http" | "https")));
+    let authority =
+        authority.filter(|it| !it.host().is_empty()).context("it must be http://HOST or https://HOST")?;
+    ensure!(!authority.as_str().contains('@'), "it must hold no password; use `authorization_file`");
+    ensure!(authority.as_str() == authority.host() || authority.port_u16().is_some(), "its port is invalid");
+    Ok(url)
+}
+
+fn read_secret<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+    let text = fs::read_to_string(path).with_context(|| format!("cannot read {path:?}"))?;
+    parse(text.trim_start_matches('\u{feff}').trim()).with_context(|| format!("cannot use {path:?}"))
+}

@@ -1,0 +1,337 @@
+//! The built-in HTTP worker, against a real receiver.
+
+use std::fs;
+use std::process::Command;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use nix::sys::signal::Signal;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use smpdc::client::{Effect, Proposal, Settings, Value};
+use standardwebhooks::Webhook;
+
+use crate::effects::effect;
+use crate::harness::*;
+use crate::powercut::Disk;
+use crate::receiver::{Receiver, SECRET, Step, answer};
+
+/// A daemon that delivers `mail` to the receiver, and its domain `d`.
+fn deliver_to(receiver: &Receiver, more: &str) -> (Daemon, Raw) {
+    let mut daemon = Daemon::unstarted();
+    daemon.config = receiver.target("mail", daemon.home(), more);
+    daemon.restart();
+    let d = daemon.create("d", json!({}));
+    (daemon, d)
+}
+
+fn reload(daemon: &Daemon, config: &str) {
+    let reloads = || daemon.log().matches("reloaded the config").count();
+    let before = reloads();
+    fs::write(daemon.home().join("config.toml"), config).unwrap();
+    daemon.signal(Signal::SIGHUP);
+    eventually(|| (reloads() > before).then_some(()));
+}
+
+fn attempts(d: &mut Raw) -> u64 {
+    d.ok("effect.list", json!({}))["effects"][0]["attempts"].as_u64().unwrap()
+}
+
+#[test]
+fn every_kind_of_payload_arrives_signed_as_the_standard_says() {
+    let receiver = Receiver::start([]);
+    let (daemon, _) = deliver_to(&receiver, "");
+    let owner = daemon.client().create_domain("d", Settings::new()).unwrap().acquire_without_role().unwrap();
+    let (large, earlier) = ("blob".repeat(500_000), "0123456789abcdef".repeat(2));
+    let blob = owner.domain().store_blob(large.as_bytes()).unwrap();
+    let payloads: [(Value, &str); 5] = [
+        ("{\"a\": \"é\r\n\"}".into(), "{\"a\": \"é\r\n\"}"),
+        ((-7).into(), "-7"),
+        (b"\0bytes".to_vec().into(), "\0bytes"),
+        ("".into(), ""),
+        (blob.into(), &large),
+    ];
+    for (number, (payload, body)) in payloads.into_iter().enumerate() {
+        let effect = Effect::new("refund", "mail", payload).compensating(&*earlier);
+        let receipt =
+            owner.commit(Proposal::new(number.to_string()).effect(effect)).unwrap().into_receipt().unwrap();
+        receiver.await_requests(number + 1);
+        let (_, request) = &receiver.record().requests[number];
+        assert_eq!((request.uri().path(), request.body().as_slice()), ("/hook", body.as_bytes()));
+        let (webhook, key) = (Webhook::new(SECRET).unwrap(), &*receipt.effect_keys[0]);
+        webhook.verify(request.body(), request.headers()).unwrap();
+        webhook.verify(b"another body", request.headers()).unwrap_err();
+        let headers = ["idempotency-key", "webhook-id", "smpdc-name", "smpdc-compensates", "smpdc-domain"];
+        assert_eq!(
+            headers.map(|name| &request.headers()[name]),
+            [&*format!("\"{key}\""), key, "refund", &earlier, "d"]
+        );
+    }
+}
+
+#[test]
+fn busy_answers_are_retried_when_the_receiver_says() {
+    let date = httpdate::fmt_http_date(SystemTime::now() + Duration::from_secs(3600));
+    let script = ["409 Conflict", "429 Slow\r\nRetry-After: 2", "500 Oops\r\nRetry-After: 0"].map(answer);
+    let receiver = Receiver::start(script);
+    let (_daemon, mut d) = deliver_to(&receiver, "");
+    d.emit("a", json!({"policy": "manual"}));
+    d.await_statuses(&[]);
+    let times: Vec<_> = receiver.record().requests.iter().map(|(time, _)| *time).collect();
+    assert!(times.len() == 4 && times[2] - times[1] >= Duration::from_millis(1990), "{times:?}");
+
+    receiver.record().script.push_back(answer(&format!("503 Later\r\nRetry-After: {date}")));
+    d.emit("later", json!({}));
+    receiver.await_requests(5);
+    d.await_statuses(&["pending"]);
+    assert_eq!(d.ok("effect.claim", json!({"target": "mail", "wait_ms": 1000}))["effects"], json!([]));
+    assert_eq!(receiver.record().applied, ["a"]);
+}
+
+#[test]
+fn a_redirect_or_a_refusal_fails_and_blocks_its_order() {
+    let elsewhere = Receiver::start([]);
+    let redirect = answer(&format!("307 Moved\r\nLocation: http://{}/hook", elsewhere.address));
+    let receiver = Receiver::start([redirect, answer("400 Bad")]);
+    let (daemon, mut d) = deliver_to(&receiver, "");
+    d.emit("a", json!({"order": "x"}));
+    d.emit("b", json!({"order": "x"}));
+    for requests in [1, 2] {
+        d.await_statuses(&["failed", "pending"]);
+        assert_eq!(receiver.methods().len(), requests);
+        daemon.cli(&["effects", "d", "--retry-failed"]).ok();
+    }
+    d.await_statuses(&[]);
+    assert_eq!(receiver.record().applied, ["a", "b"]);
+    assert!(elsewhere.methods().is_empty());
+    assert!(daemon.log().contains("400 Bad Request"));
+}
+
+#[test]
+fn silence_after_sending_is_left_to_the_policy() {
+    let cases: [(_, &[Step], &[&str], &[&str]); 5] = [
+        ("at_least_once", &[Step::Stall], &["POST", "POST"], &[]),
+        ("manual", &[Step::Stall], &["POST"], &["unknown"]),
+        ("query_before_retry", &[Step::DropAcknowledgement], &["POST", "GET"], &[]),
+        ("query_before_retry", &[Step::Lose], &["POST", "GET", "POST"], &[]),
+        ("query_before_retry", &[Step::Stall, answer("500 Oops")], &["POST", "GET", "GET"], &[]),
+    ];
+    for (policy, script, methods, statuses) in cases {
+        let receiver = Receiver::start(script.to_vec());
+        let (_daemon, mut d) = deliver_to(&receiver, &(receiver.query_url() + "timeout_ms = 1000"));
+        d.emit("a", json!({"policy": policy}));
+        d.await_statuses(statuses);
+        assert_eq!(receiver.methods(), methods, "{policy}");
+        assert_eq!(receiver.record().applied, ["a"]);
+    }
+}
+
+#[test]
+fn an_effect_that_could_not_be_asked_about_is_not_sent() {
+    let receiver = Receiver::start([]);
+    let (daemon, mut d) = deliver_to(&receiver, "");
+    d.emit("a", json!({"policy": "query_before_retry"}));
+    d.await_statuses(&["failed"]);
+    assert!(receiver.methods().is_empty() && daemon.log().contains("`query_url`"));
+}
+
+#[test]
+fn a_dead_or_stalled_target_holds_up_no_other() {
+    let (mut dead, stalled, live) =
+        (Receiver::down(), Receiver::start(vec![Step::Stall; 99]), Receiver::start([]));
+    let mut daemon = Daemon::unstarted();
+    for (name, receiver) in [("mail", &dead), ("stalled", &stalled), ("live", &live)] {
+        daemon.config += &receiver.target(name, daemon.home(), "concurrency = 2\ntimeout_ms = 600000");
+    }
+    daemon.restart();
+    let mut d = daemon.create("d", json!({}));
+    d.emit("never sent, so never in doubt", json!({"policy": "manual"}));
+    for number in 0..5 {
+        d.emit(&format!("stalled-{number}"), json!({"target": "stalled"}));
+    }
+    stalled.await_requests(2);
+    d.emit("live", json!({"target": "live"}));
+    live.await_requests(1);
+    eventually(|| (attempts(&mut d) >= 2).then_some(()));
+    dead.come_up();
+    dead.await_requests(1);
+    assert_eq!(stalled.methods().len(), 2);
+}
+
+#[test]
+fn only_the_named_domain_of_the_named_creator_is_served() {
+    let receiver = Receiver::start([]);
+    let (daemon, mut d) = deliver_to(&receiver, "");
+    let mut unlisted = daemon.create("other", json!({}));
+    unlisted.emit("unlisted", json!({}));
+    d.emit("first", json!({}));
+    d.await_statuses(&[]);
+    d.ok("domain.delete", json!({}));
+    if let Some(guest) = daemon.raw_as(4242) {
+        let mut guest = guest.within("d");
+        guest.ok("domain.create", json!({}));
+        guest.acquire(json!({}));
+        guest.emit("another creator's", json!({}));
+        std::thread::sleep(Duration::from_millis(1200));
+        assert_eq!(guest.statuses(), ["pending"]);
+        guest.ok("domain.delete", json!({}));
+    }
+    let mut d = daemon.create("d", json!({}));
+    d.emit("second", json!({}));
+    d.await_statuses(&[]);
+    assert_eq!(receiver.record().applied, ["first", "second"]);
+    assert_eq!(attempts(&mut unlisted), 0);
+}
+
+#[test]
+fn a_reload_adds_changes_and_removes_targets_and_shows_no_secret() {
+    const NEW_SECRET: &str = "whsec_YSBzZWNvbmQga2V5IG9mIGVub3VnaCBieXRlcw==";
+    let (first, second, mut daemon) = (Receiver::start([]), Receiver::start([]), Daemon::unstarted());
+    daemon.wrapper = vec!["SMPDC_LOG=trace".into()];
+    daemon.restart();
+    let (mut d, home) = (daemon.create("d", json!({})), daemon.home());
+    d.emit("a", json!({}));
+    reload(&daemon, &first.target("mail", home, ""));
+    d.await_statuses(&[]);
+
+    let config = second.target("mail", home, &format!("authorization_file = {:?}", home.join("token")));
+    fs::write(home.join("secret"), format!("{NEW_SECRET}\n{SECRET}\n")).unwrap();
+    fs::write(home.join("token"), "\u{feff}Bearer hunter2\n").unwrap();
+    reload(&daemon, &config);
+    d.emit("b", json!({}));
+    d.await_statuses(&[]);
+    let (_, request) = second.record().requests.remove(0);
+    assert_eq!(request.headers()["authorization"], "Bearer hunter2");
+    for secret in [SECRET, NEW_SECRET] {
+        Webhook::new(secret).unwrap().verify(request.body(), request.headers()).unwrap();
+    }
+    let shown = daemon.cli(&["config"]).ok() + &daemon.log();
+    assert!(
+        shown.contains("secret_file") && !shown.contains("whsec") && !shown.contains("Bearer"),
+        "{shown}"
+    );
+
+    reload(&daemon, "");
+    d.emit("c", json!({"policy": "manual"}));
+    let claimed = d.ok("effect.claim", json!({"target": "mail", "wait_ms": 20_000}));
+    assert_eq!(claimed["effects"][0]["payload"], "c");
+    assert_eq!([&first.record().applied, &second.record().applied], [&["a"], &["b"]]);
+}
+
+#[test]
+fn a_faulty_target_stops_the_start_with_its_cause() {
+    let (receiver, mut daemon) = (Receiver::down(), Daemon::unstarted());
+    let good = receiver.target("mail", daemon.home(), "");
+    fs::write(daemon.home().join("secret-short"), "whsec_hunter2").unwrap();
+    for (config, cause) in [
+        (good.replace("http://", "ftp://"), "http://HOST"),
+        (good.replace("http://", "http://me:hunter2@"), "authorization_file"),
+        (good.replace("/secret", "/secret-short"), "at least 24 bytes"),
+        (good.replace("/secret", "/missing"), "cannot read"),
+        (good.replace("creator", "owner"), "unknown field"),
+        (good.clone() + "concurrency = 0", "`concurrency` must be"),
+    ] {
+        daemon.config = config;
+        let log = daemon.try_restart().unwrap_err().log;
+        assert!(log.contains(cause) && !log.contains("hunter2"), "{log}");
+    }
+}
+
+#[test]
+fn https_needs_a_trusted_certificate() {
+    let (mut receiver, mut daemon) = (Receiver::down(), Daemon::unstarted());
+    let [(certificate, key), (stranger, _)] = ["own", "stranger"].map(|name| {
+        let (certificate, key) = (daemon.home().join(name), daemon.home().join(format!("{name}.key")));
+        let mut openssl = Command::new("openssl");
+        openssl
+            .args("req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test".split(' '));
+        openssl.args(["-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"]);
+        run(openssl.arg("-out").arg(&certificate).arg("-keyout").arg(&key)).ok();
+        (certificate, key)
+    });
+    let (chain, key) = (CertificateDer::from_pem_file(&certificate), PrivateKeyDer::from_pem_file(key));
+    #[allow(deprecated, reason = "as in the daemon, the provider is ring")]
+    let tls = rustls::ServerConfig::builder()
+        .with_no_client_auth()
+        .with_single_cert(vec![chain.unwrap()], key.unwrap());
+    receiver.tls = Some(Arc::new(tls.unwrap()));
+    receiver.come_up();
+    daemon.config = receiver.target("mail", daemon.home(), &format!("ca_file = {stranger:?}"));
+    daemon.restart();
+    let mut d = daemon.create("d", json!({}));
+    d.emit("a", json!({"policy": "manual"}));
+    eventually(|| daemon.log().contains("invalid peer certificate").then_some(()));
+    assert!(receiver.methods().is_empty());
+    reload(&daemon, &receiver.target("mail", daemon.home(), &format!("ca_file = {certificate:?}")));
+    d.await_statuses(&[]);
+    assert_eq!(receiver.record().applied, ["a"]);
+}
+
+#[test]
+fn a_stop_waits_for_the_request_under_way() {
+    let receiver = Receiver::start([]);
+    let (mut daemon, mut d) = deliver_to(&receiver, "");
+    d.emit("opens the connection", json!({}));
+    d.await_statuses(&[]);
+    let paused = receiver.record();
+    d.emit("a", json!({"policy": "manual"}));
+    d.await_statuses(&["delivering"]);
+    std::thread::sleep(Duration::from_millis(200));
+    daemon.signal(Signal::SIGTERM);
+    eventually(|| daemon.log().contains("stopping").then_some(()));
+    std::thread::sleep(Duration::from_millis(200));
+    drop(paused);
+    assert!(daemon.stop().success());
+    daemon.restart();
+    daemon.join(&d).await_statuses(&[]);
+    assert_eq!(receiver.methods().len(), 2);
+}
+
+/// The trace in appendix B.3 of "Speculative Execution and Deterministic Commit", under its event numbers.
+#[test]
+fn a_training_step_crosses_both_crash_windows() {
+    let mut disk = Disk::mount(&[]);
+    let mut daemon = disk.as_ref().map_or_else(Daemon::start, |disk| disk.daemon(""));
+    let (receiver, mut b) = (Receiver::start([Step::DropAcknowledgement]), daemon.create("d", json!({})));
+    let mut a = daemon.join(&b);
+    b.put("run42/step7", json!({"model": 7, "optimizer": 7}));
+
+    // 1, 2: A computes a tentative gradient, and freezes it once its bytes are complete.
+    let branch = a.ok("branch.begin", json!({"keys": ["model", "optimizer"]}))["branch"].take();
+    let gradient = daemon.client().domain("d").store_blob(b"gradient").unwrap();
+    let writes = json!([{"key": "model", "add": 1}, {"key": "gradient", "value": Value::from(gradient)}]);
+    let effects = json!([effect("step 8", json!({}))]);
+    a.ok("branch.prepare", json!({"branch": branch, "writes": writes, "effects": effects}));
+    assert!(a.statuses().is_empty());
+
+    // 3, 4, 5: B has the reads validated and the commit made durable, and never reads the reply.
+    b.send("branch.commit", json!({"branch": branch, "op": "run42/step8"}));
+    eventually(|| (a.get("model") == 8).then_some(()));
+
+    // 6, 7: the machine crashes, and recovery rebuilds the step once.
+    daemon.config = receiver.target("mail", daemon.home(), "");
+    let paused = receiver.record();
+    match &mut disk {
+        Some(disk) => disk.blackout(&mut daemon, 1, 0.0),
+        None => daemon.restart(),
+    }
+    let mut b = daemon.join(&b);
+    assert_eq!(b.get("model"), 8);
+
+    // 8: the caller asks under the same key.
+    let repeat = b.ok("commit.propose", json!({"op": "run42/step8", "writes": writes, "effects": effects}));
+    assert_eq!((&repeat["status"], b.get("model")), (&json!("already_decided"), json!(8)));
+
+    // 9, 10: the worker sends the effect, the receiver applies it, and the acknowledgement is lost.
+    b.await_statuses(&["delivering"]);
+    drop(paused);
+    receiver.await_requests(1);
+    assert_eq!(receiver.record().applied, ["step 8"]);
+
+    // 11, 12: the worker retries under the same key, the receiver deduplicates, and the effect is acknowledged.
+    b.await_statuses(&[]);
+    let record = receiver.record();
+    let keys: Vec<_> = record.requests.iter().map(|(_, request)| &request.headers()["webhook-id"]).collect();
+    assert_eq!(keys, [&text(&repeat["effect_keys"][0]); 2]);
+    assert_eq!(record.applied, ["step 8"]);
+}
