@@ -1,0 +1,243 @@
+"""The blocking classes: each runs the coroutines of its asyncio namesake to their end."""
+
+import functools
+import inspect
+import os
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+from . import _branch, _checkpoints, _domain, _queue, _stream
+from ._chain import BACKLOG, DEPTH, Event
+from ._domain import Durability, Isolation
+from ._results import CommitKey, Committed, Earlier, End, Entry, Invariant, Job, Tentative
+from ._role import Role
+from ._threads import Threads, run
+
+T = TypeVar("T")
+Core = TypeVar("Core")
+First = TypeVar("First")
+P = ParamSpec("P")
+
+
+class _Facade(Generic[Core]):
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    def __init_subclass__(cls, core: type) -> None:
+        """Each docstring is written once, on the asyncio class."""
+        cls.__doc__ = core.__doc__
+        for name, member in vars(cls).items():
+            if inspect.isfunction(member) and member.__doc__ is None and hasattr(core, name):
+                member.__doc__ = getattr(core, name).__doc__
+
+
+def _blocks(
+    method: Callable[Concatenate[Core, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[_Facade[Core], P], T]:
+    @functools.wraps(method)
+    def blocking(self: _Facade[Core], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return run(method(self._core, *args, **kwargs))
+
+    return blocking
+
+
+def _same(method: Callable[Concatenate[Core, P], T]) -> Callable[Concatenate[_Facade[Core], P], T]:
+    @functools.wraps(method)
+    def same(self: _Facade[Core], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return method(self._core, *args, **kwargs)
+
+    return same
+
+
+def _iterate(items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+    try:
+        while True:
+            try:
+                item = run(items.__anext__())
+            except StopAsyncIteration:
+                return
+            yield item
+    finally:
+        run(items.aclose())
+
+
+def _adapt(body: Callable[[First, "Branch"], T]) -> Callable[[First, _branch.Branch], T]:
+    return lambda first, branch: body(first, Branch(branch))
+
+
+class Branch(_Facade[_branch.Branch], core=_branch.Branch):
+    get = _blocks(_branch.Branch.get)
+    get_many = _blocks(_branch.Branch.get_many)
+    scan = _blocks(_branch.Branch.scan)
+    put = _same(_branch.Branch.put)
+    delete = _same(_branch.Branch.delete)
+    add = _same(_branch.Branch.add)
+    effect = _same(_branch.Branch.effect)
+    emit = _same(_branch.Branch.emit)
+    prepare = _blocks(_branch.Branch.prepare)
+    commit = _blocks(_branch.Branch.commit)
+    abort = _same(_branch.Branch.abort)
+
+    def __enter__(self) -> "Branch":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()
+
+
+class Stream(_Facade[_stream.Stream], core=_stream.Stream):
+    finish = _blocks(_stream.Stream.finish)
+
+    def __iter__(self) -> Generator[Event[Any], None, None]:
+        """Looks on, from the oldest item that is not taken until the stream is finished."""
+        return _iterate(self._core.__aiter__())
+
+    def process(
+        self,
+        body: Callable[[Any, Branch], T],
+        *,
+        depth: int = DEPTH,
+        backlog: int | None = BACKLOG,
+        on: Callable[[Event[T]], object] | None = None,
+    ) -> int:
+        return run(self._core.process(_adapt(body), depth=depth, backlog=backlog, on=on))
+
+
+class Queue(_Facade[_queue.Queue], core=_queue.Queue):
+    put = _blocks(_queue.Queue.put)
+    stuck = _blocks(_queue.Queue.stuck)
+    resolve = _blocks(_queue.Queue.resolve)
+
+    def work(
+        self,
+        body: Callable[[Job, Branch], object],
+        *,
+        jobs: int | None = None,
+        idle: float | None = None,
+        lease: float = 30.0,
+        attempts: int = 5,
+    ) -> int:
+        return run(self._core.work(_adapt(body), jobs=jobs, idle=idle, lease=lease, attempts=attempts))
+
+
+class Checkpoints(_Facade[_checkpoints.Checkpoints], core=_checkpoints.Checkpoints):
+    restore = _blocks(_checkpoints.Checkpoints.restore)
+    save = _blocks(_checkpoints.Checkpoints.save)
+    wait = _blocks(_checkpoints.Checkpoints.wait)
+    steps = _blocks(_checkpoints.Checkpoints.steps)
+    load = _blocks(_checkpoints.Checkpoints.load)
+    blob = _blocks(_checkpoints.Checkpoints.blob)
+    roll_back = _blocks(_checkpoints.Checkpoints.roll_back)
+
+
+class Domain(_Facade[_domain.Domain], core=_domain.Domain):
+    close = _blocks(_domain.Domain.close)
+    get = _blocks(_domain.Domain.get)
+    entries = _blocks(_domain.Domain.entries)
+    scan = _blocks(_domain.Domain.scan)
+    commit = _blocks(_domain.Domain.commit)
+    query = _blocks(_domain.Domain.query)
+    abort = _blocks(_domain.Domain.abort)
+    retire = _blocks(_domain.Domain.retire)
+    buffer = _blocks(_domain.Domain.buffer)
+    store = _blocks(_domain.Domain.store)
+    load = _blocks(_domain.Domain.load)
+    pin = _blocks(_domain.Domain.pin)
+    unpin = _blocks(_domain.Domain.unpin)
+    grant = _blocks(_domain.Domain.grant)
+    destroy = _blocks(_domain.Domain.destroy)
+    call = _blocks(_domain.Domain.call)
+
+    @property
+    def name(self) -> str:
+        return self._core.name
+
+    def __repr__(self) -> str:
+        return repr(self._core)
+
+    def __enter__(self) -> "Domain":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def watch(self, prefix: str, *, after: int | None = None) -> Generator[Entry, None, None]:
+        return _iterate(self._core.watch(prefix, after=after))
+
+    def transact(self, key: str | CommitKey | None, body: Callable[[Branch], T]) -> Committed[T] | Earlier:
+        return run(self._core.transact(key, lambda branch: body(Branch(branch))))
+
+    def speculate(
+        self,
+        name: str,
+        step: Callable[[int, Branch], T | End],
+        *,
+        steps: int | None = None,
+        depth: int = DEPTH,
+        backlog: int | None = BACKLOG,
+        check: Callable[[Tentative[T]], bool] | None = None,
+        on: Callable[[Event[T]], object] | None = None,
+    ) -> int:
+        return run(
+            self._core.speculate(name, _adapt(step), steps=steps, depth=depth, backlog=backlog, check=check, on=on)
+        )
+
+    def branch(self, *parents: str) -> Branch:
+        return Branch(self._core.branch(*parents))
+
+    def stream(self, name: str, *, tentative: bool = False) -> Stream:
+        return Stream(self._core.stream(name, tentative=tentative))
+
+    def queue(self, name: str) -> Queue:
+        return Queue(self._core.queue(name))
+
+    def checkpoints(self, name: str = "main", *, keep: int = 3, rank: int = 0, ranks: int = 1) -> Checkpoints:
+        return Checkpoints(self._core.checkpoints(name, keep=keep, rank=rank, ranks=ranks))
+
+    @contextmanager
+    def lead(
+        self, role: str, *, ttl: float = 30.0, timeout: float | None = None, takeover: bool = False
+    ) -> Iterator[Role]:
+        leading = self._core.lead(role, ttl=ttl, timeout=timeout, takeover=takeover)
+        held = run(leading.__aenter__())
+        try:
+            yield held
+        except BaseException as error:
+            run(leading.__aexit__(type(error), error, error.__traceback__))
+            raise
+        run(leading.__aexit__(None, None, None))
+
+
+def open(
+    name: str,
+    *,
+    socket: str | os.PathLike[str] | None = None,
+    create: bool = True,
+    durability: Durability | None = None,
+    isolation: Isolation | None = None,
+    single_owner: bool | None = None,
+    invariants: Iterable[Invariant] | None = None,
+    wait: float = 0.0,
+    patience: float = 30.0,
+    attempts: int = 100,
+) -> Domain:
+    """Opens a domain, and creates it if need be. Settings that are stated must match those that it has.
+
+    It waits `wait` seconds for a daemon now, and `patience` seconds whenever that is lost later. A transaction
+    or a step runs at most `attempts` times. The handle is safe across threads and `fork`.
+    """
+    opening = _domain.Domain._open(
+        Threads(),
+        name,
+        socket=socket,
+        create=create,
+        wait=wait,
+        patience=patience,
+        attempts=attempts,
+        invariants=invariants,
+        durability=durability,
+        isolation=isolation,
+        single_owner=single_owner,
+    )
+    return Domain(run(opening))

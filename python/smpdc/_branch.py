@@ -1,0 +1,279 @@
+"""A branch: one snapshot, the writes on top of it, and its commit."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar
+
+from ._errors import BadState, Conflict, Error, Expired, NotFound, Unavailable, in_doubt
+from ._items import Items
+from ._link import Fields, Link, Reply
+from ._results import CommitKey, Receipt
+from ._session import PAGE_ITEMS, Backoff, Session, receipt
+from ._values import commit_key, decode, encode, key_fields
+
+Policy = Literal["at_least_once", "query_before_retry", "manual"]
+B = TypeVar("B", bound="Branch")
+
+# A step may think for long between two calls. A dead client's branches end with its connection anyway.
+_TTL_MS = 24 * 3600 * 1000
+
+
+class Branch:
+    """Reads one snapshot, under its parents' uncommitted writes and then its own.
+
+    Nobody else sees its writes, effects or stream items as committed until all of them are.
+    """
+
+    def __init__(self, session: Session, fence: str | None, parents: Sequence[str], tentative: bool) -> None:
+        self._link: Link | None = None
+        self._session = session
+        self._fence = fence
+        self._parents = parents
+        self._is_tentative = tentative
+        self._beginning = session.runtime.lock()
+        self._id = ""
+        self._writes: dict[str, Fields] = {}
+        self._effects: list[Fields] = []
+        self._emitted: dict[str, list[object]] = {}
+        # Of each stream that it added to, once it is frozen.
+        self._stream_lengths: dict[str, int] = {}
+        self._is_frozen = False
+        self._is_prepared = False
+        self._is_ended = False
+        self._has_tentative_view = False
+        self._saw_tentative = False
+        self._was_in_doubt = False
+        # Kept so that a function which swallows it still cannot commit.
+        self._failure: Error | None = None
+
+    def __enter__(self: B) -> B:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()
+
+    def __del__(self) -> None:
+        if self._link is not None and not self._is_ended:
+            self._link.defer("branch.abort", self._address())
+
+    async def get(self, key: str, default: Any = None) -> Any:
+        """The value of a key, or `default` if it is absent."""
+        (stored,) = await self._read([key])
+        return default if stored is None else decode(stored)
+
+    async def get_many(self, *keys: str) -> list[Any]:
+        """The values of several keys in one round trip, with None for an absent one."""
+        return [decode(stored) for stored in await self._read(keys)]
+
+    async def scan(self, prefix: str) -> dict[str, Any]:
+        """Every key under a prefix, in order. One that appears there before the commit is a conflict."""
+        self._check_open()
+        await self._begin()
+        self._saw_tentative |= self._has_tentative_view
+        found: Fields = {}
+        params = {"prefix": prefix, "limit": PAGE_ITEMS}
+        while True:
+            page = await self._call("branch.scan", params)
+            found.update((entry["key"], entry["value"]) for entry in page["entries"])
+            if not page["more"]:
+                break
+            params["after"] = page["entries"][-1]["key"]
+        found.update({key: self._overlay(key, found.get(key)) for key in self._writes if key.startswith(prefix)})
+        return {key: decode(found[key]) for key in sorted(found) if found[key] is not None}
+
+    def put(self, key: str, value: object) -> None:
+        self._check_open()
+        self._writes[key] = {"key": key, "value": encode(value)}
+
+    def delete(self, key: str) -> None:
+        self._check_open()
+        self._writes[key] = {"key": key, "delete": True}
+
+    def add(self, key: str, amount: int) -> None:
+        """Adds to an integer without reading it, and so without conflicts. An absent key counts as 0."""
+        self._check_open()
+        earlier, amount = self._writes.get(key, {"add": 0}), operator.index(amount)
+        if "add" in earlier:
+            self._writes[key] = {"key": key, "add": earlier["add"] + amount}
+        else:
+            self._writes[key] = {"key": key, "value": _plus(key, earlier.get("value"), amount)}
+
+    def effect(
+        self,
+        target: str,
+        payload: object,
+        *,
+        name: str | None = None,
+        policy: Policy = "at_least_once",
+        order: str | None = None,
+        compensates: str | None = None,
+    ) -> None:
+        """Queues a job for `target`, a queue or a target of the daemon's, once the commit is durable."""
+        self._check_open()
+        name = f"{len(self._effects):04}" if name is None else name
+        effect = {"name": name, "target": target, "payload": encode(payload), "policy": policy}
+        self._effects.append({**effect, "order": order, "compensates": compensates})
+
+    def emit(self, stream: str, item: object) -> None:
+        """Appends an item to a stream."""
+        self._check_open()
+        stored = encode(item)
+        self._emitted.setdefault(stream, []).append(stored)
+
+    async def prepare(self) -> str:
+        """Freezes the branch so that others can build on it, and returns the id by which they do."""
+        if not self._is_prepared:
+            await self._freeze()
+            await self._call("branch.prepare", self._payload())
+            self._is_prepared = True
+        return self._id
+
+    async def commit(self, key: str | CommitKey | None = None) -> Receipt:
+        """Commits once its parents have, if what it read still holds. Otherwise it raises `Conflict`."""
+        key = await self._session.fresh_key(self._fence) if key is None else commit_key(key)
+        return await self._decision(key, await self._send_commit(key))
+
+    def abort(self) -> None:
+        """Drops the branch and all that is built on it, unless it is committed."""
+        if self._link is not None and not self._is_ended:
+            self._link.send("branch.abort", self._address())
+        self._is_frozen = self._is_ended = True
+
+    def _address(self) -> Fields:
+        return {"domain": self._session.domain, "branch": self._id}
+
+    def _payload(self) -> Fields:
+        return {"writes": list(self._writes.values()), "effects": self._effects}
+
+    def _has_payload(self) -> bool:
+        return bool(self._writes or self._effects or self._emitted)
+
+    def _check_open(self) -> None:
+        if self._is_frozen:
+            raise BadState("the branch is prepared, committed or aborted, and takes no more reads or writes")
+
+    def _overlay(self, key: str, below: object) -> object:
+        write = self._writes.get(key)
+        if write is None:
+            return below
+        return _plus(key, below, write["add"]) if "add" in write else write.get("value")
+
+    async def _read(self, keys: Sequence[str]) -> list[Any]:
+        self._check_open()
+        wanted = [key for key in keys if key not in self._writes or "add" in self._writes[key]]
+        found = {}
+        if wanted:
+            result = await self._begin(wanted) or await self._call("branch.get", {"keys": wanted})
+            for entry in result["entries"]:
+                found[entry["key"]] = entry["value"]
+                self._saw_tentative |= entry["tentative"]
+        return [self._overlay(key, found.get(key)) for key in keys]
+
+    async def _begin(self, keys: Sequence[str] = ()) -> Fields | None:
+        """Begins on first use, in the same round trip as the first read. None if it had begun."""
+        if self._link is not None:
+            return None
+        async with self._beginning:
+            backoff = Backoff(self._session)
+            while self._link is None:
+                try:
+                    return await self._try_to_begin(keys)
+                except Unavailable as error:
+                    await backoff.after_outage(error)
+                except Error as error:
+                    raise self._fail(error) if self._parents else error from None
+        return None
+
+    async def _try_to_begin(self, keys: Sequence[str]) -> Fields:
+        link, domain = self._session.link(), self._session.domain
+        view = {"domain": domain, "parents": self._parents, "tentative": self._is_tentative}
+        reply = link.send("branch.begin", {**view, "keys": keys, "ttl_ms": _TTL_MS})
+        try:
+            begun = await reply.get()
+        except BaseException:
+            reply.undo("branch.abort", "branch", domain=domain)
+            raise
+        self._id, self._link = begun["branch"], link
+        self._has_tentative_view = begun["tentative"] or bool(self._parents)
+        return begun
+
+    async def _call(self, method: str, params: Fields) -> Fields:
+        assert self._link is not None
+        try:
+            return await self._link.send(method, {**self._address(), **params}).get()
+        except Error as error:
+            raise self._fail(error) from None
+
+    def _fail(self, error: Error) -> Error:
+        if isinstance(error, BadState | NotFound | Unavailable):
+            error = Conflict(f"the branch cannot go on, so compute again in a new one: {error}")
+        self._failure = error
+        return error
+
+    async def _freeze(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+        if self._is_ended:
+            raise BadState("the branch is committed or aborted already")
+        for name, emitted in list(self._emitted.items()):
+            items = Items(name)
+            length, finished = await self._read([items.length, items.finished])
+            if finished is not None:
+                raise BadState(f"stream {name} is finished, and takes no more items")
+            for position, stored in enumerate(emitted, length or 0):
+                self._writes[items.key(position)] = {"key": items.key(position), "value": stored}
+            self._stream_lengths[name] = (length or 0) + len(self._emitted.pop(name))
+            self.put(items.length, self._stream_lengths[name])
+        self._is_frozen = True
+        await self._begin()
+
+    async def _send_commit(self, key: CommitKey, settles: Sequence[str] = ()) -> Reply:
+        # Only a prepared branch is shown to a stream's tentative readers.
+        if self._emitted:
+            await self.prepare()
+        await self._freeze()
+        assert self._link is not None
+        try:
+            fence = self._fence or await self._session.roleless_fence(self._link)
+        except Unavailable as error:
+            raise self._fail(error) from None
+        params = {**self._address(), **key_fields(key), "fence": fence, "settles": settles}
+        if not self._is_prepared:
+            params.update(self._payload())
+        return self._link.send("branch.commit", params)
+
+    async def _decision(self, key: CommitKey, reply: Reply) -> Receipt:
+        try:
+            decision = await reply.get()
+        except Unavailable as error:
+            return await self._recover(key, error)
+        except Error as error:
+            raise self._fail(error) from None
+        status = decision["status"]
+        if status == "unknown_decision":
+            return await self._recover(key, Unavailable("the domain's storage failed"))
+        if status == "stale_owner" and self._fence is None:
+            reply.link.roleless_fence = None
+            raise self._fail(Unavailable("the domain has lost this connection's fence"))
+        self._is_ended |= status not in ("invalid_scope", "stale_owner", "resource_denied")
+        return receipt(key, decision, self._effects, is_resend=False)
+
+    async def _recover(self, key: CommitKey, cause: Unavailable) -> Receipt:
+        """Asks whether this very payload is committed.
+
+        A proposal with no fence can never commit, yet it is compared with the key's earlier decision first.
+        """
+        self._was_in_doubt = True
+        try:
+            decision = await self._session.ask("commit.propose", fence="", **key_fields(key), **self._payload())
+            if decision["status"] == "stale_owner":
+                raise self._fail(cause)
+            return receipt(key, decision, self._effects, is_resend=True)
+        except (Unavailable, Expired) as error:
+            raise in_doubt(key, error) from None
+
+
+def _plus(key: str, stored: object, amount: int) -> int:
+    if stored is not None and not isinstance(stored, int):
+        raise TypeError(f"cannot add to {key!r}, which is not an integer")
+    return (stored or 0) + amount

@@ -1,0 +1,279 @@
+"""The handle that everything starts from."""
+
+import dataclasses
+import operator
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Literal, TypeVar
+
+from . import _buffers, _role
+from ._branch import Branch
+from ._buffers import Buffer, Mapped
+from ._chain import BACKLOG, DEPTH, Chain, Event
+from ._checkpoints import Checkpoints
+from ._errors import AlreadyExists, BadState, Error, from_decision
+from ._link import Fields, Runtime
+from ._queue import Queue
+from ._results import Blob, CommitKey, Committed, Earlier, End, Entry, Flow, Invariant, Receipt, Tentative
+from ._role import Role
+from ._session import POLL_MS, Session, default_socket
+from ._stream import Stream
+from ._transact import transact
+from ._values import check_positive, commit_key, decode, encode, entry, key_fields, several
+
+T = TypeVar("T")
+Durability = Literal["volatile", "process_recoverable", "crash_durable", "replicated_durable"]
+Isolation = Literal["serializable", "snapshot", "per_key", "local_atomic", "linearizable"]
+Capability = Literal["compute", "reconcile", "propose", "commit", "deliver"]
+KeyStatus = Literal["committed", "aborted", "absent", "expired"]
+
+
+class Domain:
+    """A key space with one order of commits. Its calls outlast a lost connection or a restart of the daemon."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._role: Role | None = None
+        self._is_in_lead = False
+
+    @classmethod
+    async def _open(
+        cls,
+        runtime: Runtime,
+        name: str,
+        *,
+        socket: str | os.PathLike[str] | None,
+        create: bool,
+        wait: float,
+        patience: float,
+        attempts: int,
+        invariants: Iterable[Invariant] | None,
+        **settings: object,
+    ) -> "Domain":
+        check_positive(attempts=attempts)
+        if invariants is not None:
+            settings["invariants"] = [dataclasses.asdict(invariant) for invariant in invariants]
+        settings = {setting: value for setting, value in settings.items() if value is not None}
+        session = Session(runtime, default_socket() if socket is None else os.fspath(socket), name, wait, attempts)
+        try:
+            if create:
+                # With no settings stated, any will do.
+                with suppress(*(() if settings else (AlreadyExists,))):
+                    await session.ask("domain.create", **settings)
+            else:
+                await session.ask("state.get", keys=[])
+        except BaseException:
+            session.close()
+            raise
+        session.patience = patience
+        return cls(session)
+
+    @property
+    def name(self) -> str:
+        return self._session.domain
+
+    def __repr__(self) -> str:
+        return f"Domain({self.name!r})"
+
+    async def __aenter__(self) -> "Domain":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Waits for checkpoints that are being saved, and hangs up."""
+        try:
+            await self._session.finish_background_work()
+        finally:
+            self._session.close()
+
+    def _fence(self) -> str | None:
+        return None if self._role is None else self._role._fence
+
+    async def get(self, key: str, default: Any = None) -> Any:
+        """The committed value of a key, or `default` if it is absent."""
+        stored = (await self._session.ask("state.get", keys=[key]))["entries"][0]["value"]
+        return default if stored is None else decode(stored)
+
+    async def entries(self, *keys: str) -> list[Entry]:
+        """Several keys as of one moment, with the versions that `commit` can `expect`."""
+        return [entry(found) for found in (await self._session.ask("state.get", keys=keys))["entries"]]
+
+    async def scan(self, prefix: str) -> dict[str, Any]:
+        """Every key under a prefix as of one moment, in order."""
+        return {found["key"]: decode(found["value"]) for found in (await self._session.snapshot(prefix))[1]}
+
+    async def watch(self, prefix: str, *, after: int | None = None) -> AsyncGenerator[Entry, None]:
+        """What is under a prefix and then each change to it, for ever. With `after`, the changes since that index."""
+        changes: list[Fields] = []
+        if after is None:
+            after, changes = await self._session.snapshot(prefix)
+        while True:
+            for change in changes:
+                yield entry(change)
+            found = await self._session.ask("state.watch", prefix=prefix, after_index=after, wait_ms=POLL_MS)
+            after, changes = found["index"], found["changes"]
+
+    async def commit(
+        self,
+        key: str | CommitKey | None = None,
+        *,
+        put: Mapping[str, object] | None = None,
+        add: Mapping[str, int] | None = None,
+        delete: Iterable[str] | None = None,
+        expect: Mapping[str, int] | None = None,
+        after: Iterable[str | CommitKey] | None = None,
+    ) -> Receipt:
+        """Applies all these writes in one round trip, once for this `key`, if each key has the version `expect`ed.
+
+        With no `key`, each call is an operation of its own.
+        """
+        writes = [{"key": name, "value": encode(value)} for name, value in put.items()] if put else []
+        if add:
+            writes += [{"key": name, "add": operator.index(amount)} for name, amount in add.items()]
+        if delete is not None:
+            writes += [{"key": name, "delete": True} for name in several("delete", delete)]
+        proposal: Fields = {"writes": writes}
+        if expect:
+            proposal["reads"] = [{"key": name, "version": version} for name, version in expect.items()]
+        if after is not None:
+            proposal["after"] = [key_fields(commit_key(earlier)) for earlier in several("after", after)]
+        fence = self._fence()
+        key = await self._session.fresh_key(fence) if key is None else commit_key(key)
+        return await self._session.propose(fence, key, proposal)
+
+    async def transact(
+        self, key: str | CommitKey | None, body: Callable[[Branch], Awaitable[T] | T]
+    ) -> Committed[T] | Earlier:
+        """Runs `body(branch)` and commits it, once for this `key`. If that is committed already, it does not run.
+
+        After a conflict it runs again, so it must change nothing but its branch. Its exception commits nothing.
+        """
+        return await transact(self._session, self._fence(), None if key is None else commit_key(key), body)
+
+    async def speculate(
+        self,
+        name: str,
+        step: Callable[[int, Branch], Awaitable[T | End] | T | End],
+        *,
+        steps: int | None = None,
+        depth: int = DEPTH,
+        backlog: int | None = BACKLOG,
+        check: Callable[[Tentative[T]], Awaitable[bool] | bool] | None = None,
+        on: Callable[[Event[T]], object] | None = None,
+    ) -> int:
+        """Runs `step(n, branch)` for n = 0, 1, … up to `steps` or until it returns `END`, and returns their number.
+
+        Each sees the writes of those before it, with up to `depth` uncommitted. They commit in order, exactly
+        once, each after `check` has passed it in the background. After an invalidation they run again from the
+        first bad one. Under the same `name`, a chain goes on where it left off. `on` is told of each result.
+        """
+        return await Chain(self._session, self._fence(), name, step, depth, backlog, on, steps, check).run()
+
+    def branch(self, *parents: str) -> Branch:
+        """A branch to commit or abort by hand, on top of those whose ids `Branch.prepare` gave."""
+        return Branch(self._session, self._fence(), parents, tentative=False)
+
+    def stream(self, name: str, *, tentative: bool = False) -> Stream:
+        """What branches `emit` under this name. With `tentative`, items show before they are committed."""
+        return Stream(self._session, self._fence, name, tentative)
+
+    def queue(self, name: str) -> Queue:
+        return Queue(self._session, self._fence, name)
+
+    def checkpoints(self, name: str = "main", *, keep: int = 3, rank: int = 0, ranks: int = 1) -> Checkpoints:
+        """A series of which the latest `keep` stay. A checkpoint exists once all `ranks` have saved its step."""
+        return Checkpoints(self._session, self._fence, name, keep, rank, ranks)
+
+    @asynccontextmanager
+    async def lead(
+        self, role: str, *, ttl: float = 30.0, timeout: float | None = None, takeover: bool = False
+    ) -> AsyncIterator[Role]:
+        """Waits for a role and holds it. Meanwhile all commits of this handle fail once another has taken over.
+
+        A standby takes over as soon as this process dies, or `ttl` seconds after it freezes.
+        """
+        check_positive(ttl=ttl)
+        if self._is_in_lead:
+            raise BadState("a handle leads in one role at a time; open the domain again for another")
+        self._is_in_lead = True
+        try:
+            held = self._role = await _role.acquire(self._session, role, ttl, timeout, takeover)
+            try:
+                yield held
+            except Exception:
+                with suppress(Error):
+                    await self._session.finish_background_work()
+                raise
+            else:
+                await self._session.finish_background_work()
+            finally:
+                await held._release()
+                # A deposed leader's other threads must not slip their commits in as nobody's.
+                if not held.lost:
+                    self._role = None
+        finally:
+            self._is_in_lead = False
+
+    async def query(self, key: str | CommitKey) -> KeyStatus:
+        """What has become of a commit key. `absent` only means not yet."""
+        status: KeyStatus = (await self._session.ask("commit.query", **key_fields(commit_key(key))))["status"]
+        return status
+
+    async def abort(self, key: str | CommitKey) -> KeyStatus:
+        """Closes a commit key for good unless it is decided, and says what has become of it."""
+        key = commit_key(key)
+        found = await self._session.ask_as_owner(self._fence(), "commit.abort", **key_fields(key))
+        if "retry" in found:
+            raise from_decision(key, found)
+        status: KeyStatus = found["status"]
+        return status
+
+    async def retire(self, namespace: str, through: int) -> None:
+        """Frees the decisions of a namespace's epochs up to and including `through`. Their keys never run again."""
+        await self._session.ask_as_owner(self._fence(), "epoch.retire", namespace=namespace, through=through)
+
+    async def buffer(self, size: int) -> Buffer:
+        """Leases `size` zeroed bytes, which `store` takes without a copy."""
+        return await _buffers.lease(self._session, size)
+
+    async def store(self, content: Buffer | bytes | bytearray | memoryview, size: int | None = None) -> Blob:
+        """Makes the first `size` bytes a durable blob. It lasts for as long as a commit's value names it."""
+        return await _buffers.store(self._session, content, size)
+
+    async def load(self, blob: Blob, *, verify: bool = True) -> Mapped:
+        """Maps a blob, after checking it against its digest. Writing to the mapping does not change the blob."""
+        return await _buffers.load(self._session, blob, verify)
+
+    async def pin(
+        self,
+        flow: str,
+        *,
+        cores: int = 1,
+        exclusive: bool = False,
+        near: str | None = None,
+        gpu: str | None = None,
+        takeover: bool = False,
+    ) -> Flow:
+        """Gives this process its own cores until it ends, close to the flow `near` or to a `gpu`."""
+        wishes = {"cores": cores, "exclusive": exclusive, "near": near, "gpu": gpu, "takeover": takeover}
+        given = await self._session.call("flow.register", {"flow": flow, **wishes})
+        return Flow(given["flow"], tuple(given["cpus"]), tuple(given["numa_nodes"]), given["shared"])
+
+    async def unpin(self, flow: str) -> None:
+        await self._session.call("flow.release", {"flow": flow})
+
+    async def grant(self, uid: int, *capabilities: Capability, targets: Iterable[str] | None = None) -> None:
+        """Replaces what another user may do here. `targets` limits the queues that they may work on."""
+        targets = None if targets is None else several("targets", targets)
+        await self._session.ask("domain.grant", uid=uid, capabilities=capabilities, targets=targets)
+
+    async def destroy(self) -> None:
+        """Deletes the domain and all that is in it."""
+        await self._session.ask("domain.delete")
+
+    async def call(self, method: str, /, **params: object) -> dict[str, Any]:
+        """Sends any request of the protocol as it stands, once."""
+        return await self._session.link().send(method, params).get()

@@ -1,0 +1,138 @@
+"""Every exception, by what the caller can do next."""
+
+from typing import Any
+
+from ._results import CommitKey
+
+
+class Error(Exception):
+    """The base of all that smpdc raises."""
+
+
+class Unavailable(Error):
+    """The daemon cannot be reached, or the domain is still recovering."""
+
+
+class InDoubt(Error):
+    """A commit was sent and no decision came back. It may be committed: send it again under `key`."""
+
+    key: CommitKey
+
+
+class Invalid(Error):
+    """A name, value or argument is wrong."""
+
+
+class LimitExceeded(Error):
+    """A size, count or quota is over its limit."""
+
+
+class NotFound(Error):
+    """There is no such domain, blob, job or checkpoint."""
+
+
+class AlreadyExists(Error):
+    """The domain exists with other settings."""
+
+
+class Denied(Error):
+    """This user lacks a capability."""
+
+
+class Held(Error):
+    """Somebody else has the role or the flow."""
+
+
+class BadState(Error):
+    """The call does not fit what has happened so far."""
+
+
+class Compacted(Error):
+    """The daemon's history no longer reaches back that far."""
+
+
+class NotCommitted(Error):
+    """This attempt applied nothing. `decision` has the daemon's own words, if it gave any."""
+
+    decision: dict[str, Any] | None = None
+
+
+class Conflict(NotCommitted):
+    """What was read is out of date, or the branch has ended. Compute again, under the same key."""
+
+
+class StaleOwner(NotCommitted):
+    """Another process leads now. Stop, or lead again and reload."""
+
+
+class KeyUsed(NotCommitted):
+    """The commit key was aborted, or committed with other writes."""
+
+
+class Expired(NotCommitted):
+    """The key's epoch is retired. An earlier attempt may well have been committed."""
+
+
+class MissingDependencies(NotCommitted):
+    """A commit named in `after` has not happened yet."""
+
+
+class Rejected(NotCommitted):
+    """The writes break an invariant, overflow, or name a blob or claim that is gone."""
+
+
+class ResourceDenied(NotCommitted):
+    """Disk, memory or a quota is full. The same commit may pass later."""
+
+
+class Disconnected(Unavailable):
+    """The connection ended before the reply came."""
+
+
+_KINDS: dict[str, type[Error]] = {
+    "invalid": Invalid,
+    "limit": LimitExceeded,
+    "not_found": NotFound,
+    "already_exists": AlreadyExists,
+    "denied": Denied,
+    "held": Held,
+    "bad_state": BadState,
+    "compacted": Compacted,
+    "unavailable": Unavailable,
+}
+
+_RECOMPUTE = "read and compute again, then commit under the same key"
+_REFUSALS: dict[str, tuple[type[NotCommitted], str]] = {
+    "conflict_same_key": (KeyUsed, "other writes were committed under this key; new work needs a new key"),
+    "aborted": (KeyUsed, "this key was aborted for good; new work needs a new key"),
+    "expired": (Expired, "its epoch is retired, and it may have run before; new work needs a later epoch"),
+    "stale_owner": (StaleOwner, "this process has lost its role; stop, or lead again and reload the state"),
+    "missing_dependencies": (MissingDependencies, "send it again once its `after` keys are committed"),
+    "stale_snapshot": (Conflict, f"a read is out of date; {_RECOMPUTE}"),
+    "isolation_conflict": (Conflict, f"somebody else wrote first; {_RECOMPUTE}"),
+    "rejected": (Rejected, "nothing was applied, and the key is still free"),
+    "resource_denied": (ResourceDenied, "send it again once there is room"),
+}
+
+
+def from_reply(error: dict[str, Any]) -> Error:
+    return _KINDS.get(error["data"]["kind"], Error)(error["message"])
+
+
+def from_decision(key: CommitKey, decision: dict[str, Any]) -> Error:
+    status = decision["status"]
+    if status == "invalid_scope":
+        return Denied(f"{decision['reason']}; ask the domain's creator to grant it")
+    kind, advice = _REFUSALS.get(status, (NotCommitted, status))
+    if status == "rejected" and decision["reason"] in ("ancestor", "cancelled", "timeout"):
+        kind, advice = Conflict, f"its branch has ended; {_RECOMPUTE}"
+    facts = ", ".join(f"{name}={fact!r}" for name, fact in decision.items() if name != "retry")
+    error = kind(f"commit {key.op!r} was refused: {advice} ({facts})")
+    error.decision = decision
+    return error
+
+
+def in_doubt(key: CommitKey, cause: object) -> InDoubt:
+    error = InDoubt(f"commit {key.op!r} may or may not be committed; retry only under the same key: {cause}")
+    error.key = key
+    return error

@@ -1,0 +1,108 @@
+"""The runtime of asyncio."""
+
+import asyncio
+import socket
+from collections.abc import Coroutine
+from typing import Any, Generic, TypeVar
+
+from ._link import Link, Reply
+
+T = TypeVar("T")
+
+_SEND_FLAGS = int(socket.MSG_NOSIGNAL)
+# The event loop refers to its tasks only weakly.
+_running: set[asyncio.Task[Any]] = set()
+
+
+class LoopLink(Link):
+    """Uses the socket itself, since asyncio's transports drop descriptors."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._loop = asyncio.get_running_loop()
+        self._unsent = bytearray()
+        self._loop.add_reader(self._socket.fileno(), self._receive)
+
+    def is_usable(self) -> bool:
+        if self._loop.is_closed():
+            self.fail("its event loop was closed")
+        return self.failure is None
+
+    async def wait(self, reply: Reply, other: Reply | None = None, timeout: float | None = None) -> None:
+        replies = (reply,) if other is None else (reply, other)
+        if reply.done or replies[-1].done:
+            return
+        woken: asyncio.Future[None] = self._loop.create_future()
+
+        def wake() -> None:
+            if not woken.done():
+                woken.set_result(None)
+
+        for each in replies:
+            each.listeners.append(wake)
+        timer = None if timeout is None else self._loop.call_later(timeout, wake)
+        try:
+            await woken
+        finally:
+            if timer is not None:
+                timer.cancel()
+            for each in replies:
+                if not each.done:
+                    each.listeners.remove(wake)
+
+    def _write(self, data: bytes) -> None:
+        is_waiting_for_room = bool(self._unsent)
+        self._unsent += data
+        if not is_waiting_for_room and not self._flush():
+            self._loop.add_writer(self._socket.fileno(), self._resume)
+
+    def _resume(self) -> None:
+        if self._flush() and self.failure is None:
+            self._loop.remove_writer(self._socket.fileno())
+
+    def _flush(self) -> bool:
+        """Says whether nothing is left to send."""
+        try:
+            del self._unsent[: self._socket.send(self._unsent, _SEND_FLAGS)]
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self._unsent.clear()
+            self._fail_to_write(error)
+        return not self._unsent
+
+    def _hang_up(self) -> None:
+        self._loop.remove_reader(self._socket.fileno())
+        self._loop.remove_writer(self._socket.fileno())
+        super()._hang_up()
+
+
+class LoopTask(Generic[T]):
+    def __init__(self, work: Coroutine[Any, Any, T]) -> None:
+        self._task = asyncio.create_task(work)
+        _running.add(self._task)
+        self._task.add_done_callback(_running.discard)
+
+    def done(self) -> bool:
+        return self._task.done()
+
+    async def join(self) -> T:
+        return await asyncio.shield(self._task)
+
+    def cancel(self) -> None:
+        if not self._task.cancel() and not self._task.cancelled():
+            self._task.exception()  # Or asyncio would log that nobody looked at it.
+
+
+class Loop:
+    def connect(self, path: str) -> Link:
+        return LoopLink(path)
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    def lock(self) -> asyncio.Lock:
+        return asyncio.Lock()
+
+    def spawn(self, work: Coroutine[Any, Any, T], *, outlives_main: bool = False) -> LoopTask[T]:
+        return LoopTask(work)

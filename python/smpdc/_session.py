@@ -1,0 +1,269 @@
+"""Requests to one domain, across lost connections."""
+
+import os
+import random
+import threading
+import time
+import weakref
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from ._errors import BadState, Denied, Error, Unavailable, from_decision, in_doubt
+from ._link import Fields, Link, Runtime
+from ._results import CommitKey, Receipt
+from ._values import key_fields
+
+# How long the daemon may hold a waiting request. It bounds what a cancelled one leaves behind.
+POLL_MS = 5_000
+PAGE_ITEMS = 10_000
+
+_SYSTEM_SOCKET = "/run/smpdc/smpdc.sock"
+_OWN_NAMESPACE = ".smpdc"
+# A key of our own making has the epoch of the domain's index, and is retired two epochs later.
+_OWN_EPOCH_INDEXES = 1 << 20
+_INDEX_FRESH_SECONDS = 1.0
+# Leaves the generator alone that a training run has seeded.
+_jitter = random.SystemRandom().random
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+def default_socket() -> str:
+    """`SMPDC_SOCKET`, else this user's daemon if it has a socket, else the system's."""
+    if named := os.environ.get("SMPDC_SOCKET"):
+        return named
+    directories = (os.environ.get("XDG_RUNTIME_DIR", ""), os.environ.get("XDG_STATE_HOME", ""))
+    base = next(filter(os.path.isabs, directories), os.path.expanduser("~/.local/state"))
+    own = Path(base, "smpdc/smpdc.sock")
+    return str(own) if os.geteuid() != 0 and os.path.exists(own) else _SYSTEM_SOCKET
+
+
+class Backoff:
+    """Exponential, with full jitter. One failure is no sign of a crowd, so the first costs no pause."""
+
+    __slots__ = ("_deadline", "_session", "failures")
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._deadline: float | None = None
+        self.failures = 0
+
+    async def after_conflict(self, error: Error) -> None:
+        """Pauses, or raises `error` once the attempts are used up."""
+        if self.failures + 1 >= self._session.attempts:
+            raise error
+        await self._pause()
+
+    async def after_outage(self, error: Error) -> None:
+        """Pauses, or raises `error` once the patience is used up."""
+        if self._deadline is None:
+            self._deadline = time.monotonic() + self._session.patience
+        if time.monotonic() >= self._deadline or self._session.is_closed:
+            raise error
+        await self._pause()
+
+    async def _pause(self) -> None:
+        if self.failures:
+            await self._session.runtime.sleep(min(0.1, 0.0001 * 2 ** min(self.failures, 10)) * _jitter())
+        self.failures += 1
+
+
+class Session:
+    """Where a method takes `fence`, None stands for a fence with no role, which each link has for itself."""
+
+    def __init__(self, runtime: Runtime, path: str, domain: str, patience: float, attempts: int) -> None:
+        self.runtime = runtime
+        self.path = path
+        self.domain = domain
+        self.patience = patience
+        self.attempts = attempts
+        self.is_closed = False
+        # Each waits for some work in the background, and then takes itself out.
+        self.unfinished: set[Callable[[], Awaitable[None]]] = set()
+        self._link: Link | None = None
+        self._connecting = threading.Lock()
+        self._children: weakref.WeakSet[Session] = weakref.WeakSet()
+        self._own_epoch = 0
+        self._own_epoch_until = 0.0
+        _sessions.add(self)
+
+    def child(self) -> "Session":
+        """Another connection, for a request that only hanging up can cancel."""
+        self._check_open()
+        child = Session(self.runtime, self.path, self.domain, self.patience, self.attempts)
+        with self._connecting:
+            self._children.add(child)
+        return child
+
+    def close(self) -> None:
+        with self._connecting:
+            self.is_closed = True
+            children = list(self._children)
+        for child in children:
+            child.close()
+        if self._link is not None:
+            self._link.fail("the handle was closed")
+
+    async def finish_background_work(self) -> None:
+        """Waits for all of it, and then raises the first failure."""
+        failures = []
+        for wait in list(self.unfinished):
+            try:
+                await wait()
+            except Error as failure:
+                failures.append(failure)
+        if failures:
+            raise failures[0]
+
+    def _check_open(self) -> None:
+        if self.is_closed:
+            raise BadState(f"this handle of domain {self.domain} is closed")
+
+    def link(self) -> Link:
+        """The current connection, or one try at a new one."""
+        link = self._link
+        if link is not None and link.is_usable():
+            return link
+        with self._connecting:
+            self._check_open()
+            if self._link is None or self._link is link:
+                self._link = self._connect()
+            return self._link
+
+    def _connect(self) -> Link:
+        try:
+            return self.runtime.connect(self.path)
+        except PermissionError:
+            raise Denied(
+                f"this user may not use {self.path}; join the socket's group, or run your own `smpdc serve`"
+            ) from None
+        except OSError as error:
+            raise Unavailable(
+                f"no smpdc daemon answers at {self.path} ({error.strerror or error}); start one with "
+                "`smpdc serve`, or set SMPDC_SOCKET to the socket of one that runs"
+            ) from None
+
+    async def call(self, method: str, params: Fields) -> Fields:
+        """For a request that does no harm if it runs twice."""
+        backoff = Backoff(self)
+        while True:
+            try:
+                return await self.link().send(method, params).get()
+            except Unavailable as error:
+                await backoff.after_outage(error)
+
+    async def ask(self, method: str, **params: object) -> Fields:
+        params["domain"] = self.domain
+        return await self.call(method, params)
+
+    async def ask_as_owner(self, fence: str | None, method: str, **params: object) -> Fields:
+        backoff = Backoff(self)
+        while True:
+            try:
+                link = self.link()
+                params.update(domain=self.domain, fence=fence or await self.roleless_fence(link))
+                return await link.send(method, params).get()
+            except Unavailable as error:
+                await backoff.after_outage(error)
+
+    async def roleless_fence(self, link: Link) -> str:
+        reply = link.roleless_fence
+        if reply is None or reply.error is not None:
+            reply = link.roleless_fence = link.send("owner.acquire", {"domain": self.domain})
+        fence: str = (await reply.get())["fence"]
+        return fence
+
+    async def propose(self, fence: str | None, key: CommitKey, proposal: Fields) -> Receipt:
+        """Sends the same proposal until it is decided."""
+        proposal.update(key_fields(key), domain=self.domain)
+        backoff, is_in_doubt = Backoff(self), False
+        try:
+            while True:
+                try:
+                    link = self.link()
+                    proposal["fence"] = fence or await self.roleless_fence(link)
+                    reply = link.send("commit.propose", proposal)
+                    was_in_doubt, is_in_doubt = is_in_doubt, True
+                    decision = await reply.get()
+                    status = decision["status"]
+                    if status == "unknown_decision":
+                        raise Unavailable("the domain's storage failed")
+                    is_in_doubt = was_in_doubt
+                    if status == "stale_owner" and fence is None:
+                        link.roleless_fence = None
+                        raise Unavailable("the domain has lost this connection's fence")
+                    if status == "expired" and is_in_doubt:
+                        raise in_doubt(key, "its epoch was retired before its decision was read")
+                    return receipt(key, decision, proposal.get("effects", ()), is_resend=is_in_doubt)
+                except Unavailable as error:
+                    await backoff.after_outage(error)
+        except Unavailable as error:
+            if is_in_doubt:
+                raise in_doubt(key, error) from None
+            raise
+
+    async def fresh_key(self, fence: str | None) -> CommitKey:
+        """A key for work that its caller did not name. Old ones are retired along the way."""
+        if time.monotonic() >= self._own_epoch_until:
+            epoch = (await self.ask("state.get", keys=[]))["index"] // _OWN_EPOCH_INDEXES
+            if epoch > self._own_epoch and epoch >= 2:
+                await self.retire_quietly(fence, _OWN_NAMESPACE, epoch - 2)
+            self._own_epoch, self._own_epoch_until = epoch, time.monotonic() + _INDEX_FRESH_SECONDS
+        return CommitKey(os.urandom(12).hex(), namespace=_OWN_NAMESPACE, epoch=self._own_epoch)
+
+    async def retire_quietly(self, fence: str | None, namespace: str, through: int) -> None:
+        # A stale fence is for the next commit to report.
+        with suppress(BadState):
+            await self.ask_as_owner(fence, "epoch.retire", namespace=namespace, through=through)
+
+    async def snapshot(self, prefix: str) -> tuple[int, list[Fields]]:
+        """Everything under a prefix as of one index, in key order."""
+        page = await self.ask("state.scan", prefix=prefix, limit=PAGE_ITEMS)
+        index, entries = page["index"], page["entries"]
+        while page["more"]:
+            page = await self.ask("state.scan", prefix=prefix, after=entries[-1]["key"], limit=PAGE_ITEMS)
+            entries += page["entries"]
+        if index == page["index"]:
+            return index, entries
+        by_key = {entry["key"]: entry for entry in entries}
+        while index < page["index"]:
+            news = await self.ask("state.watch", prefix=prefix, after_index=index)
+            by_key.update((change["key"], change) for change in news["changes"])
+            index = news["index"]
+        return index, [entry for _, entry in sorted(by_key.items()) if entry["value"] is not None]
+
+    def keep_up(self, seconds: float, action: Callable[[], Awaitable[None]]) -> None:
+        """In the background until the session is closed: runs `action` this often, and after an outage."""
+
+        async def repeat() -> None:
+            while not self.is_closed:
+                try:
+                    link = self.link()
+                    await action()
+                    await link.wait(link.ended, timeout=seconds)
+                except Error:
+                    await self.runtime.sleep(min(seconds, 0.1))
+                else:
+                    # A daemon that has no room hangs up at once, again and again.
+                    await self.runtime.sleep(0.01)
+
+        self.runtime.spawn(repeat())
+
+
+def receipt(key: CommitKey, decision: Fields, effects: Iterable[Fields], *, is_resend: bool) -> Receipt:
+    """Raises if the decision is a refusal."""
+    status = decision["status"]
+    if status != "committed" and status != "already_decided":
+        raise from_decision(key, decision)
+    effect_keys = decision["effect_keys"]
+    named = dict(zip(sorted(each["name"] for each in effects), effect_keys, strict=True)) if effect_keys else {}
+    return Receipt(decision["index"], status != "committed" and not is_resend, decision["sums"], named)
+
+
+def _forget_parent() -> None:
+    for session in list(_sessions):
+        session._connecting = threading.Lock()
+        session.unfinished.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parent)

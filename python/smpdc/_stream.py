@@ -1,0 +1,184 @@
+"""Reading a stream: as the next stage of a pipeline, or as an onlooker."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import Any, TypeVar
+
+from ._branch import Branch
+from ._chain import BACKLOG, DEPTH, Chain, Event, Starved
+from ._errors import BadState, Compacted, Conflict
+from ._items import BranchWatch, Items
+from ._link import Fields, Reply, resolve
+from ._results import END, Committed, End, Tentative, Withdrawn
+from ._session import POLL_MS, Session
+from ._transact import transact
+from ._values import decode
+
+T = TypeVar("T")
+
+
+class Stream:
+    """Numbered items that branches `emit`. One chain takes them, and anybody may look on."""
+
+    def __init__(self, session: Session, fence: Callable[[], str | None], name: str, tentative: bool) -> None:
+        self._session = session
+        self._fence = fence
+        self._items = Items(name)
+        self._is_tentative = tentative
+
+    def __aiter__(self) -> AsyncGenerator[Event[Any], None]:
+        """Looks on, from the oldest item that is not taken until the stream is finished."""
+        return _Onlooker(self._session, self._items, self._is_tentative).events()
+
+    async def process(
+        self,
+        body: Callable[[Any, Branch], Awaitable[T] | T],
+        *,
+        depth: int = DEPTH,
+        backlog: int | None = BACKLOG,
+        on: Callable[[Event[T]], object] | None = None,
+    ) -> int:
+        """Runs `body(item, branch)` on each item as a chain, whose commit also removes the item.
+
+        It goes on where an earlier run left off, and returns the stream's length once that is finished.
+        """
+        items = self._items
+
+        async def step(position: int, branch: Branch) -> T | End:
+            (stored,) = await branch._read([items.key(position)])
+            if stored is not None:
+                branch.delete(items.key(position))
+                return await resolve(body(decode(stored), branch))
+            length, finished = await branch._read([items.length, items.finished])
+            if (length or 0) > position:
+                raise BadState(f"item {position} of stream {items.name} was deleted before it was processed")
+            if finished is None:
+                raise Starved
+            return END
+
+        feed = _Feed(self._session, items, self._is_tentative)
+        name = f"stream/{items.name}"
+        return await Chain(self._session, self._fence(), name, step, depth, backlog, on, feed=feed).run()
+
+    async def finish(self) -> None:
+        """Says that no more items will come. Saying it again is harmless."""
+        await transact(self._session, self._fence(), None, lambda branch: branch.put(self._items.finished, 1))
+
+
+class _Feed:
+    def __init__(self, session: Session, items: Items, is_tentative: bool) -> None:
+        self.is_tentative = is_tentative
+        self._items = items
+        self._watch = BranchWatch(session, items)
+        self._offers: dict[int, str] = {}
+
+    def parents(self, step: int) -> list[str]:
+        # Once only: if the offer has gone bad, the next try must not meet it again.
+        offer = self._offers.pop(step, None)
+        return [] if offer is None else [offer]
+
+    async def wait(self, step: int, or_until: Reply | None) -> None:
+        while events := await self._watch.next(or_until):
+            if self._note(step, events):
+                return
+        if events is None:
+            self._offers.clear()
+            self._note(step, await self._watch.restart())
+
+    def _note(self, step: int, events: list[Fields]) -> bool:
+        """Says whether any is about more than the chain's own removals."""
+        is_news = False
+        for event in events:
+            ahead = [position for position in self._items.positions(event["keys"]) if position >= step]
+            is_news = is_news or bool(ahead) or self._items.finished in event["keys"]
+            for position in ahead if self.is_tentative else ():
+                if event["event"] == "prepared":
+                    self._offers.setdefault(position, event["branch"])
+                elif self._offers.get(position) == event["branch"]:
+                    del self._offers[position]
+        return is_news
+
+
+class _Onlooker:
+    def __init__(self, session: Session, items: Items, is_tentative: bool) -> None:
+        self._session = session
+        self._items = items
+        self._watch = BranchWatch(session, items) if is_tentative else None
+        self._index: int | None = None
+        self._next_committed = 0
+        self._is_finished = False
+        # The branch of each tentative item that has been shown, in rising order.
+        self._shown: dict[int, str] = {}
+
+    async def events(self) -> AsyncGenerator[Event[Any], None]:
+        branch_events = await self._watch.restart() if self._watch else []
+        while True:
+            # Until the first look at what is committed, an old item could pass for a tentative one.
+            if self._index is not None:
+                for event in branch_events:
+                    for news in await self._tentative(event):
+                        yield news
+                branch_events = []
+            while changes := await self._changes():
+                for news in self._committed(changes):
+                    yield news
+                if self._is_finished:
+                    for news in self._withdraw(0):
+                        yield news
+                    return
+            if self._watch is not None and not branch_events:
+                found = await self._watch.next()
+                for news in self._withdraw(0) if found is None else ():
+                    yield news
+                branch_events = await self._watch.restart() if found is None else found
+
+    async def _changes(self) -> list[Fields]:
+        prefix, changes = self._items.prefix, None
+        if self._index is not None:
+            wait_ms = 0 if self._watch else POLL_MS
+            try:
+                found = await self._session.ask(
+                    "state.watch", prefix=prefix, after_index=self._index, wait_ms=wait_ms
+                )
+                self._index, changes = found["index"], found["changes"]
+            except Compacted:
+                pass
+        if changes is None:
+            self._index, changes = await self._session.snapshot(prefix)
+        return list(changes)
+
+    def _committed(self, changes: list[Fields]) -> list[Event[Any]]:
+        events: list[Event[Any]] = []
+        for change in changes:
+            self._is_finished |= change["key"] == self._items.finished
+            position = self._items.position(change["key"])
+            if position is not None and position >= self._next_committed and change["value"] is not None:
+                self._next_committed = position + 1
+                self._shown.pop(position, None)
+                events.append(Committed(decode(change["value"]), change["version"], position))
+        return events
+
+    async def _tentative(self, event: Fields) -> list[Event[Any]]:
+        branch = event["branch"]
+        positions = [each for each in self._items.positions(event["keys"]) if each >= self._next_committed]
+        if event["event"] == "invalidated":
+            shown = [position for position in positions if self._shown.get(position) == branch]
+            return self._withdraw(shown[0]) if shown else []
+        if event["event"] != "prepared" or not positions:
+            return []
+        try:
+            with Branch(self._session, None, [branch], tentative=False) as peek:
+                values = await peek._read([self._items.key(position) for position in positions])
+        except Conflict:
+            return []
+        offered = [pair for pair in zip(positions, values, strict=True) if pair[1] is not None]
+        events = self._withdraw(offered[0][0]) if offered else []
+        for position, stored in offered:
+            self._shown[position] = branch
+            events.append(Tentative(decode(stored), position))
+        return events
+
+    def _withdraw(self, first: int) -> list[Event[Any]]:
+        lowest = None
+        while self._shown and next(reversed(self._shown)) >= first:
+            lowest, _ = self._shown.popitem()
+        return [] if lowest is None else [Withdrawn(lowest)]
