@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from . import _branch, _checkpoints, _domain, _queue, _stream
 from ._chain import BACKLOG, DEPTH, Event
@@ -79,7 +79,7 @@ class Branch(_Facade[_branch.Branch], core=_branch.Branch):
     commit = _blocks(_branch.Branch.commit)
     abort = _same(_branch.Branch.abort)
 
-    def __enter__(self) -> "Branch":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -89,9 +89,9 @@ class Branch(_Facade[_branch.Branch], core=_branch.Branch):
 class Stream(_Facade[_stream.Stream], core=_stream.Stream):
     finish = _blocks(_stream.Stream.finish)
 
-    def __iter__(self) -> Generator[Event[Any], None, None]:
+    def __iter__(self) -> Iterator[Event[Any]]:
         """Looks on, from the oldest item that is not taken until the stream is finished."""
-        return _iterate(self._core.__aiter__())
+        return _iterate(self._core._events())
 
     def process(
         self,
@@ -156,7 +156,7 @@ class Domain(_Facade[_domain.Domain], core=_domain.Domain):
     def __repr__(self) -> str:
         return repr(self._core)
 
-    def __enter__(self) -> "Domain":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -180,7 +180,9 @@ class Domain(_Facade[_domain.Domain], core=_domain.Domain):
         on: Callable[[Event[T]], object] | None = None,
     ) -> int:
         return run(
-            self._core.speculate(name, _adapt(step), steps=steps, depth=depth, backlog=backlog, check=check, on=on)
+            self._core.speculate(
+                name, _adapt(step), steps=steps, depth=depth, backlog=backlog, check=check, on=on
+            )
         )
 
     def branch(self, *parents: str) -> Branch:

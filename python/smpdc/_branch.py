@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self
 
 from ._errors import BadState, Conflict, Error, Expired, NotFound, Unavailable, in_doubt
 from ._items import Items
@@ -12,7 +12,6 @@ from ._session import PAGE_ITEMS, Backoff, Session, receipt
 from ._values import commit_key, decode, encode, key_fields
 
 Policy = Literal["at_least_once", "query_before_retry", "manual"]
-B = TypeVar("B", bound="Branch")
 
 # A step may think for long between two calls. A dead client's branches end with its connection anyway.
 _TTL_MS = 24 * 3600 * 1000
@@ -46,7 +45,7 @@ class Branch:
         # Kept so that a function which swallows it still cannot commit.
         self._failure: Error | None = None
 
-    def __enter__(self: B) -> B:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -78,7 +77,9 @@ class Branch:
             if not page["more"]:
                 break
             params["after"] = page["entries"][-1]["key"]
-        found.update({key: self._overlay(key, found.get(key)) for key in self._writes if key.startswith(prefix)})
+        found.update(
+            {key: self._overlay(key, found.get(key)) for key in self._writes if key.startswith(prefix)}
+        )
         return {key: decode(found[key]) for key in sorted(found) if found[key] is not None}
 
     def put(self, key: str, value: object) -> None:
@@ -265,7 +266,9 @@ class Branch:
         """
         self._was_in_doubt = True
         try:
-            decision = await self._session.ask("commit.propose", fence="", **key_fields(key), **self._payload())
+            decision = await self._session.ask(
+                "commit.propose", fence="", **key_fields(key), **self._payload()
+            )
             if decision["status"] == "stale_owner":
                 raise self._fail(cause)
             return receipt(key, decision, self._effects, is_resend=True)

@@ -4,14 +4,12 @@ import math
 import mmap
 import weakref
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Self
 
 from ._errors import BadState, Invalid, Unavailable
 from ._link import Fields, Link
 from ._results import Blob
 from ._session import Backoff, Session
-
-M = TypeVar("M", bound="Mapped")
 
 
 class Mapped:
@@ -23,7 +21,7 @@ class Mapped:
     def __len__(self) -> int:
         return len(self.memory)
 
-    def __enter__(self: M) -> M:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -135,7 +135,7 @@ class Chain(Generic[T]):
         try:
             value: T | End = await resolve(self.body(step, branch))
             flight = None if isinstance(value, End) else await self._launch(step, branch, value)
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 (raised later, if it counts)
             branch.abort()
             return await self._stop_at(step, branch, error)
         except BaseException:

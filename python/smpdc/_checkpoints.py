@@ -25,7 +25,7 @@ Shard = dict[str, str]
 _STAGED_MAX = 8
 # A header grows with the digits of the values in it, which must not cost a new buffer.
 _SLACK_BYTES = 64 << 10
-_log = logging.getLogger("smpdc")
+logger = logging.getLogger("smpdc")
 
 
 @dataclass
@@ -91,7 +91,7 @@ class Checkpoints:
         self._saving: Task[None] | None = None
 
     async def restore(
-        self, model: object = None, optimizer: object = None, loader: object = None, **more: object
+        self, /, model: object = None, optimizer: object = None, loader: object = None, **more: object
     ) -> int:
         """Loads the latest checkpoint into these objects, and returns the step after it, or 0 if there is none.
 
@@ -162,7 +162,7 @@ class Checkpoints:
         """The steps of the checkpoints that every rank has saved, oldest first."""
         return sorted((await _Shelf.read(self._session, self._prefix)).saved)
 
-    async def load(self, step: int | None = None, **things: object) -> int:
+    async def load(self, /, step: int | None = None, **things: object) -> int:
         """Loads some parts of a checkpoint, the latest by default, and returns its step. It disturbs no trainer."""
         parts, backoff = parts_of(things), Backoff(self._session)
         while True:
@@ -248,12 +248,14 @@ class Checkpoints:
                         raise
                     await backoff.after_conflict(error)
         except Exception as error:
-            _log.error("checkpoint %d was not saved: %s", step, error)
+            logger.error("checkpoint %d was not saved: %s", step, error)
             raise
 
     def _stage(self, shelf: _Shelf, step: int) -> None:
         if shelf.trainers.get(self._rank) != self._token:
-            raise StaleOwner(f"rank {self._rank} was restored elsewhere or rolled back; stop, or restore again")
+            raise StaleOwner(
+                f"rank {self._rank} was restored elsewhere or rolled back; stop, or restore again"
+            )
         if shelf.saved:
             latest = max(shelf.saved)
             if shelf.saved[latest].get(self._rank) != self._lineage.get(latest):

@@ -5,7 +5,7 @@ import operator
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from . import _buffers, _role
 from ._branch import Branch
@@ -55,7 +55,9 @@ class Domain:
         if invariants is not None:
             settings["invariants"] = [dataclasses.asdict(invariant) for invariant in invariants]
         settings = {setting: value for setting, value in settings.items() if value is not None}
-        session = Session(runtime, default_socket() if socket is None else os.fspath(socket), name, wait, attempts)
+        session = Session(
+            runtime, default_socket() if socket is None else os.fspath(socket), name, wait, attempts
+        )
         try:
             if create:
                 # With no settings stated, any will do.
@@ -76,7 +78,7 @@ class Domain:
     def __repr__(self) -> str:
         return f"Domain({self.name!r})"
 
-    async def __aenter__(self) -> "Domain":
+    async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -29,7 +29,7 @@ def _part(name: str, thing: Any) -> Part:
     if hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
         return Part(thing.state_dict, thing.load_state_dict, not hasattr(thing, "named_parameters"))
     if isinstance(thing, dict):
-        return Part(lambda: thing, lambda state: (thing.clear(), thing.update(state)))
+        return Part(lambda: thing, lambda state: _refill(thing, state))
     if isinstance(thing, random.Random):
         return Part(thing.getstate, thing.setstate)
     if hasattr(thing, "bit_generator"):
@@ -41,6 +41,11 @@ def _part(name: str, thing: Any) -> Part:
         f"cannot checkpoint {name}, a {type(thing).__name__}: pass a dict, a random generator, or an object with "
         "state_dict() and load_state_dict(), such as torchdata's StatefulDataLoader in place of a DataLoader"
     )
+
+
+def _refill(target: dict[Any, Any], state: dict[Any, Any]) -> None:
+    target.clear()
+    target.update(state)
 
 
 class GlobalGenerators:

@@ -15,7 +15,7 @@ from ._session import PAGE_ITEMS, POLL_MS, Session
 from ._transact import transact
 from ._values import check_name, check_positive, commit_key, decode, encode, milliseconds
 
-_log = logging.getLogger("smpdc")
+logger = logging.getLogger("smpdc")
 
 
 class Queue:
@@ -26,7 +26,9 @@ class Queue:
         self._fence = fence
         self._name = check_name("a queue's name", name)
 
-    async def put(self, payload: object, *, key: str | CommitKey | None = None, order: str | None = None) -> str:
+    async def put(
+        self, payload: object, *, key: str | CommitKey | None = None, order: str | None = None
+    ) -> str:
         """Adds a job and returns its `Job.key`. Jobs with the same `order` run one at a time, as they were put."""
         fence = self._fence()
         effect = {"name": "job", "target": self._name, "payload": encode(payload), "order": order}
@@ -79,7 +81,9 @@ class Queue:
             if isinstance(error, Rejected) and error.decision and error.decision["reason"] == "claim":
                 return False
             attempt = claimed["attempt"]
-            _log.exception("job %s of queue %s failed in attempt %d", claimed["effect_key"], self._name, attempt)
+            logger.exception(
+                "job %s of queue %s failed in attempt %d", claimed["effect_key"], self._name, attempt
+            )
         with suppress(BadState):
             outcome = "failed" if attempt >= attempts else "unknown"
             await self._session.ask("effect.settle", claim=claim, outcome=outcome)

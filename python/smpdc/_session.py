@@ -256,7 +256,9 @@ def receipt(key: CommitKey, decision: Fields, effects: Iterable[Fields], *, is_r
     if status != "committed" and status != "already_decided":
         raise from_decision(key, decision)
     effect_keys = decision["effect_keys"]
-    named = dict(zip(sorted(each["name"] for each in effects), effect_keys, strict=True)) if effect_keys else {}
+    named = (
+        dict(zip(sorted(each["name"] for each in effects), effect_keys, strict=True)) if effect_keys else {}
+    )
     return Receipt(decision["index"], status != "committed" and not is_resend, decision["sums"], named)
 
 

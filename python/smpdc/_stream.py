@@ -1,6 +1,6 @@
 """Reading a stream: as the next stage of a pipeline, or as an onlooker."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 from ._branch import Branch
@@ -25,8 +25,11 @@ class Stream:
         self._items = Items(name)
         self._is_tentative = tentative
 
-    def __aiter__(self) -> AsyncGenerator[Event[Any], None]:
+    def __aiter__(self) -> AsyncIterator[Event[Any]]:
         """Looks on, from the oldest item that is not taken until the stream is finished."""
+        return self._events()
+
+    def _events(self) -> AsyncGenerator[Event[Any], None]:
         return _Onlooker(self._session, self._items, self._is_tentative).events()
 
     async def process(

@@ -119,7 +119,7 @@ class ThreadTask(Generic[T]):
     def _run(self, work: Coroutine[Any, Any, T]) -> None:
         try:
             self._outcome.set_result(run(work))
-        except BaseException as error:
+        except BaseException as error:  # noqa: BLE001 (`join` raises it)
             self._outcome.set_exception(error)
 
     def done(self) -> bool:
@@ -139,7 +139,7 @@ class Threads:
         return ThreadLink(path)
 
     async def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
+        time.sleep(seconds)  # noqa: ASYNC251 (no event loop runs this)
 
     def lock(self) -> ThreadLock:
         return ThreadLock()

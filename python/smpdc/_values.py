@@ -72,7 +72,9 @@ def milliseconds(seconds: float) -> int:
 
 def check_name(what: str, name: str) -> str:
     if not _NAME.fullmatch(name):
-        raise Invalid(f"{what} must be 1 to 128 of A-Za-z0-9._- and start with a letter or digit, not {name!r}")
+        raise Invalid(
+            f"{what} must be 1 to 128 of A-Za-z0-9._- and start with a letter or digit, not {name!r}"
+        )
     return name
 
 

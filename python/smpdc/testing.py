@@ -9,6 +9,7 @@ import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 from ._errors import BadState, Unavailable
 from ._session import Session
@@ -36,7 +37,9 @@ class Daemon:
         wanted = os.fspath(binary or os.environ.get("SMPDC_BIN") or "smpdc")
         program = shutil.which(wanted)
         if program is None:
-            raise Unavailable(f"cannot find the program {wanted}; put smpdc on PATH, or its path in SMPDC_BIN")
+            raise Unavailable(
+                f"cannot find the program {wanted}; put smpdc on PATH, or its path in SMPDC_BIN"
+            )
         self._processes: list[subprocess.Popen[bytes]] = []
         # Apart from the store, whose path may be too long for a socket.
         self._files = Path(tempfile.mkdtemp(prefix="smpdc-"))
@@ -46,14 +49,19 @@ class Daemon:
         self.socket = str(self._files / "socket")
         (self._files / "config.toml").write_text(config, encoding="utf-8")
         self._command = [os.path.abspath(program), "serve", "--socket", self.socket]
-        self._command += ["--data", str(directories[1] / "data"), "--config", str(self._files / "config.toml")]
+        self._command += [
+            "--data",
+            str(directories[1] / "data"),
+            "--config",
+            str(self._files / "config.toml"),
+        ]
         try:
             self.start()
         except BaseException:
             self.close()
             raise
 
-    def __enter__(self) -> "Daemon":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
