@@ -1,0 +1,108 @@
+import os
+import socket
+import threading
+import time
+import traceback
+from contextlib import suppress
+
+import msgspec
+import pytest
+
+import smpdc
+from smpdc.testing import Daemon
+
+
+@pytest.fixture
+def daemon():
+    with Daemon() as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def join(daemon):
+    """Opens another handle of the test's domain."""
+    handles = []
+
+    def join(**options):
+        handles.append(smpdc.open("test", **{"socket": daemon.socket, **options}))
+        return handles[-1]
+
+    yield join
+    for handle in handles:
+        handle.close()
+
+
+@pytest.fixture
+def d(join):
+    return join()
+
+
+@pytest.fixture
+def wire(daemon):
+    wire = Wire(daemon.socket)
+    yield wire
+    wire.listener.close()
+
+
+class Wire:
+    """Passes one request at a time to the daemon, and cuts the connection where a test says."""
+
+    def __init__(self, target):
+        self.target, self.socket = target, target + "-wire"
+        self.lose_request_of = self.lose_reply_of = None
+        self.after_cut = lambda: None
+        self.listener = socket.socket(socket.AF_UNIX)
+        self.listener.bind(self.socket)
+        self.listener.listen()
+        threading.Thread(target=self.serve, daemon=True).start()
+
+    def serve(self):
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self.relay, args=(self.listener.accept()[0],), daemon=True).start()
+
+    def relay(self, client):
+        with suppress(OSError, EOFError), client, socket.socket(socket.AF_UNIX) as server:
+            server.connect(self.target)
+            server.sendall(client.recv(4, socket.MSG_WAITALL))
+            while True:
+                request = self.frame(client)
+                method = msgspec.msgpack.decode(request[4:])["method"]
+                if method == self.lose_request_of:
+                    self.lose_request_of = None
+                    return self.after_cut()
+                server.sendall(request)
+                reply = self.frame(server)
+                if method == self.lose_reply_of:
+                    self.lose_reply_of = None
+                    return self.after_cut()
+                client.sendall(reply)
+
+    @staticmethod
+    def frame(source):
+        length = source.recv(4, socket.MSG_WAITALL)
+        if not length:
+            raise EOFError
+        return length + source.recv(int.from_bytes(length), socket.MSG_WAITALL)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def usage(d):
+    return d.call("domain.list")["domains"][0]["usage"]
+
+
+def fork(work):
+    if pid := os.fork():
+        return pid
+    try:
+        work()
+        os._exit(0)
+    finally:
+        traceback.print_exc()
+        os._exit(1)

@@ -1,0 +1,27 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def output_of(example, *arguments):
+    command = [sys.executable, EXAMPLES / example, *arguments]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=300).stdout
+
+
+def test_training():
+    pytest.importorskip("torch")
+    output = output_of("training.py", "1")
+    assert "killing the daemon" in output and "killing rank" in output and "bit-identical" in output
+
+
+def test_agent():
+    output = output_of("agent.py")
+    assert "withdrawn" in output and "no second charge" in output and "charged once: 670" in output
+
+
+def test_pipeline():
+    assert "counted once" in output_of("pipeline.py")
