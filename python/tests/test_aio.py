@@ -119,7 +119,8 @@ def test_a_handle_outlasts_its_loop_and_a_fork(daemon):
 
     async def test():
         await d.commit(add={"n": 1})
-        assert os.waitpid(fork(lambda: asyncio.run(d.commit(add={"n": 1}))), 0)[1] == 0
+        child = fork(lambda: asyncio.run(d.commit(add={"n": 1})))
+        assert (await asyncio.to_thread(os.waitpid, child, 0))[1] == 0
         return await asyncio.wait_for(d.get("n"), 30)
 
     assert asyncio.run(test()) == 2
