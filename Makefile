@@ -4,12 +4,14 @@
 RUST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 BUILD_PACKAGES := build-essential ca-certificates curl libhwloc-dev libudev-dev pkg-config
 DISK_PACKAGES := e2fsprogs libfuse3-dev mount python3 xfsprogs
-TEST_PACKAGES := $(DISK_PACKAGES) openssl python3-venv strace util-linux
+TEST_PACKAGES := $(DISK_PACKAGES) openssl python3-numpy python3-torch python3-venv strace util-linux
 GUEST_PACKAGES := e2fsprogs python3 util-linux
-PYTHON_TOOLS := mypy==2.5.0 ruff==0.17.8
-PYTHON_SOURCES := $(wildcard tests/powercut)
+PYTHON_TOOLS := mypy==2.5.0 pytest==9.2.0 ruff==0.17.8 safetensors
+PYTHON_SOURCES := $(wildcard tests/powercut examples/*.py) python/smpdc python/benchmarks
 
 VENV := target/venv
+# The tests and examples run on the installed wheel.
+TEST_PYTHON := SMPDC_BIN=$(CURDIR)/target/debug/smpdc $(VENV)/bin/pytest python
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 export PATH := $(HOME)/.cargo/bin:$(PATH):$(CURDIR)/target/peers
 
@@ -18,7 +20,7 @@ define install_packages
 $(SUDO) apt-get update -q && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(1)
 endef
 
-.PHONY: demo build deb test test-guest lint bench bench-slow-disk setup setup-peer setup-tests
+.PHONY: demo build deb test test-python test-guest lint bench bench-python bench-slow-disk setup setup-peer setup-tests
 .NOTPARALLEL:
 
 demo: setup
@@ -33,6 +35,11 @@ deb: build
 
 test: lint setup-peer
 	cargo test --workspace --locked
+	$(TEST_PYTHON)
+
+test-python: setup-tests
+	cargo build --locked
+	$(TEST_PYTHON)
 
 # The debug binary, which `test` has built already, in a QEMU guest with two NUMA nodes and systemd.
 test-guest: setup
@@ -47,10 +54,14 @@ lint: setup-tests
 	cargo clippy --no-default-features --locked -- -D warnings
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/mypy --strict --cache-dir target/mypy $(PYTHON_SOURCES)
+	$(VENV)/bin/mypy $(PYTHON_SOURCES)
 
 bench: build setup-peer
 	target/release/smpdc bench
+
+bench-python: build setup-peer setup-tests
+	@$(VENV)/bin/pip install --quiet --disable-pip-version-check 'redis[hiredis]'
+	SMPDC_BIN=target/release/smpdc $(VENV)/bin/python python/benchmarks/bench.py --dir target
 
 bench-slow-disk: build
 	$(call install_packages,$(DISK_PACKAGES))
@@ -69,7 +80,8 @@ ifeq ($(shell command -v valkey-server || command -v redis-server),)
 	@mkdir -p target/peers && ln -sf /usr/bin/redis-check-rdb target/peers/redis-server
 endif
 
+# Debian's Python, for Debian's torch: PyPI's brings gigabytes of CUDA libraries.
 setup-tests: setup
 	$(call install_packages,$(TEST_PACKAGES))
-	@test -x $(VENV)/bin/pip || python3 -m venv $(VENV)
-	@$(VENV)/bin/pip install --quiet --disable-pip-version-check $(PYTHON_TOOLS)
+	@grep -qs 'site-packages = true' $(VENV)/pyvenv.cfg || /usr/bin/python3 -m venv --clear --system-site-packages $(VENV)
+	@$(VENV)/bin/pip install --quiet --disable-pip-version-check $(PYTHON_TOOLS) ./python

@@ -31,6 +31,7 @@ class Branch:
         self._is_tentative = tentative
         self._beginning = session.runtime.lock()
         self._id = ""
+        self._own_key: CommitKey | None = None
         self._writes: dict[str, Fields] = {}
         self._effects: list[Fields] = []
         self._emitted: dict[str, list[object]] = {}
@@ -131,7 +132,9 @@ class Branch:
 
     async def commit(self, key: str | CommitKey | None = None) -> Receipt:
         """Commits once its parents have, if what it read still holds. Otherwise it raises `Conflict`."""
-        key = await self._session.fresh_key(self._fence) if key is None else commit_key(key)
+        if key is None:
+            key = self._own_key = self._own_key or await self._session.fresh_key(self._fence)
+        key = commit_key(key)
         return await self._decision(key, await self._send_commit(key))
 
     def abort(self) -> None:

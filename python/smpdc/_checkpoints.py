@@ -143,6 +143,7 @@ class Checkpoints:
         for name, image in images.items():
             image.write(await self._buffer(name, image.size))
         sizes = {name: image.size for name, image in images.items()}
+        self._fence = self._fence or self._current_fence()
         self._saving = self._session.runtime.spawn(self._store(step, sizes), outlives_main=True)
         self._next_step = step + 1
         self._session.unfinished.add(self.wait)
@@ -254,7 +255,8 @@ class Checkpoints:
     def _stage(self, shelf: _Shelf, step: int) -> None:
         if shelf.trainers.get(self._rank) != self._token:
             raise StaleOwner(
-                f"rank {self._rank} was restored elsewhere or rolled back; stop, or restore again"
+                f"rank {self._rank} was restored elsewhere or rolled back; stop, or restore again. "
+                "Processes that train side by side each need their own `rank`"
             )
         if shelf.saved:
             latest = max(shelf.saved)

@@ -205,7 +205,8 @@ class Domain:
             held = self._role = await _role.acquire(self._session, role, ttl, timeout, takeover)
             try:
                 yield held
-            except Exception:
+            except BaseException:
+                # A program that is told to stop often saves and then exits.
                 with suppress(Error):
                     await self._session.finish_background_work()
                 raise

@@ -96,7 +96,7 @@ class Link(abc.ABC):
         self._descriptors: deque[Descriptor] = deque()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         _links.add(self)
-        weakref.finalize(self, self._socket.close)
+        weakref.finalize(self, self._socket.close).atexit = False
         self._socket.connect(path)
         # A daemon that turns us away has left its reason to be read.
         with suppress(BrokenPipeError):

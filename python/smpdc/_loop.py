@@ -5,6 +5,7 @@ import socket
 from collections.abc import Coroutine
 from typing import Any, Generic, TypeVar
 
+from ._errors import BadState
 from ._link import Link, Reply
 
 T = TypeVar("T")
@@ -26,6 +27,8 @@ class LoopLink(Link):
     def is_usable(self) -> bool:
         if self._loop.is_closed():
             self.fail("its event loop was closed")
+        if self.failure is None and asyncio.get_running_loop() is not self._loop:
+            raise BadState("this handle is in use on another event loop; open the domain again on this one")
         return self.failure is None
 
     async def wait(self, reply: Reply, other: Reply | None = None, timeout: float | None = None) -> None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Literal
 
 from ._branch import Branch
-from ._errors import BadState, InDoubt, Rejected, ResourceDenied, StaleOwner, Unavailable
+from ._errors import BadState, Denied, InDoubt, Rejected, ResourceDenied, StaleOwner, Unavailable
 from ._link import Fields
 from ._results import CommitKey, Job
 from ._session import PAGE_ITEMS, POLL_MS, Session
@@ -75,7 +75,7 @@ class Queue:
         try:
             await transact(self._session, fence, None, run, settles=[claim])
             return True
-        except (Unavailable, InDoubt, StaleOwner, ResourceDenied):
+        except (Unavailable, InDoubt, StaleOwner, ResourceDenied, Denied):
             raise
         except Exception as error:
             if isinstance(error, Rejected) and error.decision and error.decision["reason"] == "claim":

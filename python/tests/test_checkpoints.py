@@ -174,3 +174,12 @@ def test_mistakes_are_named(d):
         saved.restore({}, {})
     with pytest.raises(smpdc.Invalid, match="1 ranks, not 2"):
         d.checkpoints(ranks=2).restore({})
+
+
+def test_exiting_waits_for_the_last_save(d):
+    saved = d.checkpoints()
+    with pytest.raises(SystemExit), d.lead("trainer"):
+        saved.restore({"w": numpy.ones(2**20)})
+        saved.save(3)
+        raise SystemExit
+    assert saved.steps() == [3]
