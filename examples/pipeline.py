@@ -13,7 +13,7 @@ from typing import Any
 import smpdc
 from smpdc.testing import Daemon
 
-LINES = 5000
+LINES = 1500
 
 
 def log_line(number: int) -> str:
@@ -23,7 +23,7 @@ def log_line(number: int) -> str:
 
 def read(socket: str) -> None:
     d = smpdc.open("logs", socket=socket, wait=30)
-    d.speculate("read", lambda number, tx: tx.emit("lines", log_line(number)), steps=LINES, backlog=500)
+    d.speculate("read", lambda number, tx: tx.emit("lines", log_line(number)), steps=LINES, backlog=200)
     d.stream("lines").finish()
 
 
@@ -33,7 +33,7 @@ def parse(socket: str) -> None:
         tx.emit("parsed", {"path": path, "bytes": int(size)})
 
     d = smpdc.open("logs", socket=socket, wait=30)
-    d.stream("lines", tentative=True).process(step, backlog=500)
+    d.stream("lines", tentative=True).process(step, backlog=200)
     d.stream("parsed").finish()
 
 

@@ -22,7 +22,7 @@ import torch.distributed as dist
 import smpdc
 from smpdc.testing import Daemon
 
-RANKS, STEPS, EVERY, BATCH = 2, 600, 20, 32
+RANKS, STEPS, EVERY, BATCH = 2, 300, 10, 32
 
 
 def build(rank: int) -> tuple[Any, Any, dict[str, int]]:
@@ -97,7 +97,7 @@ def run(chaos: random.Random | None) -> str:
 
         workers, saved = [hire() for _ in range(RANKS + 1)], d.checkpoints()
         victims = ["rank 0", "rank 1", "the daemon"] * 2
-        kills = dict(zip(chaos.sample(range(0, STEPS - 100, 2 * EVERY), 6), victims)) if chaos else {}
+        kills = dict(zip(chaos.sample(range(0, STEPS - 60, 2 * EVERY), 6), victims)) if chaos else {}
         while (done := 1 + max(saved.steps(), default=-1)) < STEPS:
             time.sleep(random.random() / 50)
             if failed := [worker for worker in workers if (worker.exitcode or 0) > 0]:
