@@ -30,8 +30,7 @@ impl Checkpoint {
                 if cancelled.load(Ordering::Relaxed) {
                     return Err(Error::Cancelled);
                 }
-                // A steady trickle delays the log's flushes less than one burst at the end.
-                writer.write(chunk).inspect(|()| file.forget_cache())
+                writer.write(chunk).and_then(|()| file.pace())
             })?;
             Ok(Self { index: image.index, extent: writer.extent })
         })

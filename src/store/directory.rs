@@ -116,9 +116,14 @@ impl File {
         for offset in (0..length).step_by(ZEROS.len()) {
             let rest = usize::try_from(length - offset).unwrap_or(usize::MAX);
             self.write_at(&ZEROS[..rest.min(ZEROS.len())], offset)?;
-            self.forget_cache();
+            self.pace()?;
         }
         Ok(())
+    }
+
+    /// Call it after each piece of a long write, so that a commit never queues behind more than one piece.
+    pub fn pace(&self) -> Result<(), Error> {
+        self.file.write_out().doing("write", &self.path).inspect(|()| self.forget_cache())
     }
 
     pub fn sync(&self) -> Result<(), Error> {

@@ -29,7 +29,9 @@ pub trait DiskFile {
     fn read_at(&self, bytes: &mut [u8], offset: u64) -> io::Result<()>;
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
-    /// Starts to write out what is cached, and forgets what is written out, or was lost on the way.
+    /// Waits until the device has what was written, durably or not.
+    fn write_out(&self) -> io::Result<()>;
+    /// Forgets what is written out, or was lost on the way.
     fn forget_cache(&self);
 }
 
@@ -89,6 +91,10 @@ impl DiskFile for File {
 
     fn sync(&self) -> io::Result<()> {
         self.sync_data()
+    }
+
+    fn write_out(&self) -> io::Result<()> {
+        kernel_iface::log_file::write_out(self)
     }
 
     fn forget_cache(&self) {

@@ -59,6 +59,11 @@ impl Connections {
         &self.active
     }
 
+    /// The first `count` of the active ones have had their turn.
+    pub fn send_to_back(&mut self, count: usize) {
+        self.active.rotate_left(count);
+    }
+
     /// Sends an answer to a connection that lives on shard `home`.
     pub fn deliver(&mut self, home: usize, call: Call, answer: Answer, env: &Env) {
         let response = Response::from(answer);

@@ -58,12 +58,10 @@ impl Shard {
                 let message = self.inbox.messages.recv().expect("it was counted");
                 self.receive(message);
             }
-            let mut next = 0;
-            while let Some(&id) = self.connections.active().get(next).filter(|_| !self.is_stopping) {
-                self.read_requests(id);
-                next += 1;
+            if !self.is_stopping {
+                self.read_requests();
             }
-            // After all input: the batch is as full as it can be, and renewals have come before expiry.
+            // After the input, so that it joins the batch and renewals come before expiry.
             self.tenants.advance(&mut self.connections, &mut self.env);
             for id in self.connections.flush(!self.is_stopping, &mut self.env) {
                 self.close(id);

@@ -6,14 +6,29 @@ use crate::daemon::shared::no_such_domain;
 use crate::domain::{Call, ConnectionId};
 use crate::protocol::{DaemonRequest, DomainRequest, Request};
 
+/// A turn ends after about this many, so that the disk and the clients work while the shard does, and not in turns.
+const TURN_REQUESTS: usize = 64;
 const CONTROL_LIVES: &str = "the control thread lasts as long as the process";
 
 impl Shard {
-    /// Starts the requests that a connection has sent, as far as its window allows.
-    pub(super) fn read_requests(&mut self, id: ConnectionId) {
-        while let Some(connection) = self.connections.touch(id)
+    /// Starts the requests that have arrived. Connections that it does not reach stay active, and go first.
+    pub(super) fn read_requests(&mut self) {
+        let (mut next, mut started) = (0, 0);
+        while let Some(&id) = self.connections.active().get(next).filter(|_| started < TURN_REQUESTS) {
+            started += self.read_requests_of(id);
+            next += 1;
+        }
+        self.connections.send_to_back(next);
+    }
+
+    /// As far as its window allows. Returns their number.
+    fn read_requests_of(&mut self, id: ConnectionId) -> usize {
+        let mut started = 0;
+        while started < TURN_REQUESTS
+            && let Some(connection) = self.connections.touch(id)
             && let Some((mut call, request)) = connection.next_request()
         {
+            started += 1;
             let Self { env, tenants, .. } = self;
             match request {
                 Ok(Request::Domain(request)) => {
@@ -57,6 +72,7 @@ impl Shard {
                 Err(error) => connection.respond(call, Err(error).into()),
             }
         }
+        started
     }
 
     /// Gives a request to this shard's domain of that `number`, for a connection that lives on shard `home`.
