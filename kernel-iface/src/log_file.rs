@@ -30,7 +30,8 @@ pub fn open(path: &Path, mode: WriteMode) -> io::Result<File> {
 
 /// Waits until the device has been handed all that is cached of `file`. That does not make it durable.
 pub fn write_out(file: &File) -> io::Result<()> {
-    let flags = libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+    let flags =
+        libc::SYNC_FILE_RANGE_WAIT_BEFORE | libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
     // SAFETY: it takes no pointer, and the descriptor is borrowed for the call.
     nix::errno::Errno::result(unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, flags) })?;
     Ok(())

@@ -24,7 +24,7 @@ pub struct SocketFile {
 }
 
 /// Replaces a dead socket and nothing else. It changes the umask for a moment, so no other thread may make files.
-pub fn bind(path: &Path, mode: u32) -> anyhow::Result<(UnixListener, SocketFile)> {
+pub fn bind(path: &Path, mode: u32, store: &Path) -> anyhow::Result<(UnixListener, SocketFile)> {
     let bytes = path.as_os_str().len();
     ensure!(
         bytes <= PATH_BYTES_MAX,
@@ -36,12 +36,14 @@ pub fn bind(path: &Path, mode: u32) -> anyhow::Result<(UnixListener, SocketFile)
         .mode(0o755)
         .create(directory)
         .with_context(|| format!("cannot create {directory:?}"))?;
+    // Then this process has the directory's lock already.
+    let is_in_store = directory.canonicalize()? == store.canonicalize()?;
     let started = Instant::now();
     loop {
         // Two starters take turns, or one could remove the socket that the other has just made.
         let turn = File::open(directory).with_context(|| format!("cannot open {directory:?}"))?;
         let obstacle = match turn.try_lock() {
-            Err(fs::TryLockError::WouldBlock) => "another program keeps its directory locked",
+            Err(fs::TryLockError::WouldBlock) if !is_in_store => "another program keeps its directory locked",
             _ if !clear(path).with_context(|| format!("cannot listen on {path:?}"))? => {
                 "another daemon listens there"
             }

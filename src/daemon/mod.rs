@@ -65,12 +65,12 @@ pub fn serve(options: Options) -> anyhow::Result<()> {
     let config = config_file.as_deref().map(Config::load).transpose()?.unwrap_or_default();
     let connections = raise_descriptor_limit()? / 2;
     let lock = Arc::new(Lock::exclusive(&data)?);
+    let store = Store::open_or_create(Arc::new(FileSystem), &data)?;
     // Before recovery: clients that come meanwhile wait in the backlog.
     let (listener, socket_file) = match activated {
         Some(listener) => (listener, None),
-        None => listener::bind(&socket, socket_mode).map(|(listener, file)| (listener, Some(file)))?,
+        None => listener::bind(&socket, socket_mode, &data).map(|(listener, file)| (listener, Some(file)))?,
     };
-    let store = Store::open_or_create(Arc::new(FileSystem), &data)?;
     Lock::make_private(&data)?;
     store.settle()?;
     let machine = Machine::discover_whole()?;
