@@ -7,7 +7,7 @@ DISK_PACKAGES := e2fsprogs libfuse3-dev mount python3 xfsprogs
 TEST_PACKAGES := $(DISK_PACKAGES) openssl python3-numpy python3-torch python3-venv strace util-linux
 GUEST_PACKAGES := e2fsprogs python3 util-linux
 PYTHON_TOOLS := mypy==2.5.0 pytest==9.2.0 ruff==0.17.8 safetensors
-PYTHON_SOURCES := $(wildcard tests/powercut examples/*.py) python/smpdc python/benchmarks
+PYTHON_SOURCES := $(wildcard tests/powercut benches/*.py examples/*.py) python/smpdc python/benchmarks
 
 VENV := target/venv
 # The tests and examples run on the installed wheel.
@@ -20,7 +20,7 @@ define install_packages
 $(SUDO) apt-get update -q && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(1)
 endef
 
-.PHONY: demo build deb test test-python test-guest lint bench bench-python bench-slow-disk setup setup-peer setup-tests
+.PHONY: demo build deb test test-python test-guest lint bench bench-footprint bench-python bench-slow-disk setup setup-peer setup-tests
 .NOTPARALLEL:
 
 demo: setup
@@ -58,6 +58,9 @@ lint: setup-tests
 
 bench: build setup-peer
 	target/release/smpdc bench
+
+bench-footprint: build
+	python3 -B benches/footprint.py target/release/smpdc
 
 bench-python: build setup-peer setup-tests
 	@$(VENV)/bin/pip install --quiet --disable-pip-version-check 'redis[hiredis]'
