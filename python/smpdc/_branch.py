@@ -23,8 +23,10 @@ class Branch:
     Nobody else sees its writes, effects or stream items as committed until all of them are.
     """
 
+    # Set once it has begun. The default is here because `__del__` may follow an interrupted `__init__`.
+    _link: Link | None = None
+
     def __init__(self, session: Session, fence: str | None, parents: Sequence[str], tentative: bool) -> None:
-        self._link: Link | None = None
         self._session = session
         self._fence = fence
         self._parents = parents

@@ -5,7 +5,7 @@ import operator
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, overload
 
 from . import _buffers, _role
 from ._branch import Branch
@@ -15,7 +15,7 @@ from ._checkpoints import Checkpoints
 from ._errors import AlreadyExists, BadState, Error, from_decision
 from ._link import Fields, Runtime
 from ._queue import Queue
-from ._results import Blob, CommitKey, Committed, Earlier, End, Entry, Flow, Invariant, Receipt, Tentative
+from ._results import Blob, CommitKey, Committed, Earlier, Entry, Flow, Invariant, Receipt, Tentative
 from ._role import Role
 from ._session import POLL_MS, Session, default_socket
 from ._stream import Stream
@@ -146,9 +146,19 @@ class Domain:
         key = await self._session.fresh_key(fence) if key is None else commit_key(key)
         return await self._session.propose(fence, key, proposal)
 
+    @overload
     async def transact(
-        self, key: str | CommitKey | None, body: Callable[[Branch], Awaitable[T] | T]
-    ) -> Committed[T] | Earlier:
+        self, key: str | CommitKey | None, body: Callable[[Branch], Awaitable[T]]
+    ) -> Committed[T] | Earlier: ...
+
+    @overload
+    async def transact(
+        self, key: str | CommitKey | None, body: Callable[[Branch], T]
+    ) -> Committed[T] | Earlier: ...
+
+    async def transact(
+        self, key: str | CommitKey | None, body: Callable[[Branch], Any]
+    ) -> Committed[Any] | Earlier:
         """Runs `body(branch)` and commits it, once for this `key`. If that is committed already, it does not run.
 
         After a conflict it runs again, so it must change nothing but its branch. Its exception commits nothing.
@@ -158,13 +168,13 @@ class Domain:
     async def speculate(
         self,
         name: str,
-        step: Callable[[int, Branch], Awaitable[T | End] | T | End],
+        step: Callable[[int, Branch], object],
         *,
         steps: int | None = None,
         depth: int = DEPTH,
         backlog: int | None = BACKLOG,
-        check: Callable[[Tentative[T]], Awaitable[bool] | bool] | None = None,
-        on: Callable[[Event[T]], object] | None = None,
+        check: Callable[[Tentative[Any]], Awaitable[bool] | bool] | None = None,
+        on: Callable[[Event[Any]], object] | None = None,
     ) -> int:
         """Runs `step(n, branch)` for n = 0, 1, … up to `steps` or until it returns `END`, and returns their number.
 

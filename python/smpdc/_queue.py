@@ -96,9 +96,9 @@ class Queue:
             page: Fields = {"more": True, "cursor": None}
             while page["more"]:
                 page = await self._session.ask(
-                    "effect.list", status=status, cursor=page["cursor"], limit=PAGE_ITEMS
+                    "effect.list", target=self._name, status=status, cursor=page["cursor"], limit=PAGE_ITEMS
                 )
-                keys += [effect["effect_key"] for effect in page["effects"] if effect["target"] == self._name]
+                keys += [effect["effect_key"] for effect in page["effects"]]
         return keys
 
     async def resolve(self, key: str, outcome: Literal["retry", "acknowledged"]) -> None:

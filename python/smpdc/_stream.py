@@ -1,19 +1,17 @@
 """Reading a stream: as the next stage of a pipeline, or as an onlooker."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from typing import Any
 
 from ._branch import Branch
 from ._chain import BACKLOG, DEPTH, Chain, Event, Starved
 from ._errors import BadState, Compacted, Conflict
 from ._items import BranchWatch, Items
 from ._link import Fields, Reply, resolve
-from ._results import END, Committed, End, Tentative, Withdrawn
+from ._results import END, Committed, Tentative, Withdrawn
 from ._session import POLL_MS, Session
 from ._transact import transact
 from ._values import decode
-
-T = TypeVar("T")
 
 
 class Stream:
@@ -34,11 +32,11 @@ class Stream:
 
     async def process(
         self,
-        body: Callable[[Any, Branch], Awaitable[T] | T],
+        body: Callable[[Any, Branch], object],
         *,
         depth: int = DEPTH,
         backlog: int | None = BACKLOG,
-        on: Callable[[Event[T]], object] | None = None,
+        on: Callable[[Event[Any]], object] | None = None,
     ) -> int:
         """Runs `body(item, branch)` on each item as a chain, whose commit also removes the item.
 
@@ -46,7 +44,7 @@ class Stream:
         """
         items = self._items
 
-        async def step(position: int, branch: Branch) -> T | End:
+        async def step(position: int, branch: Branch) -> object:
             (stored,) = await branch._read([items.key(position)])
             if stored is not None:
                 branch.delete(items.key(position))

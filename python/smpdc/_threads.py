@@ -30,14 +30,20 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 
 
 class ThreadLink(Link):
-    """One waiting thread reads for all, so a lone caller crosses no thread."""
+    """One waiting thread reads for all, so a lone caller crosses no thread.
+
+    A `KeyboardInterrupt` can follow any call. So locks are taken only by `with`, and there is no `Condition`,
+    which such an interrupt can leave locked.
+    """
 
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self._writing = threading.Lock()
-        self._reading = threading.Lock()
-        self._has_read = threading.Condition(threading.Lock())
-        self._followers = 0
+        self._receiving = threading.Lock()
+        self._electing = threading.Lock()
+        self._reader: object = None
+        # Each is a held lock, on which a thread waits for the reader's turn to end.
+        self._followers: list[threading.Lock] = []
         self._readable = select.poll()
         self._readable.register(self._socket, select.POLLIN)
 
@@ -48,31 +54,33 @@ class ThreadLink(Link):
             seconds = _POLL_SECONDS_MAX
             if deadline is not None and (seconds := min(seconds, deadline - time.monotonic())) <= 0:
                 return
-            if not self._read(reply, other, seconds):
-                self._follow(reply, other, seconds)
+            if self.failure is not None:
+                self._fail_pending()
+            self._take_turn(reply, other, seconds)
 
-    def _read(self, reply: Reply, other: Reply, seconds: float) -> bool:
-        """False if another thread is reading."""
-        if not self._reading.acquire(False):
-            return False
+    def _take_turn(self, reply: Reply, other: Reply, seconds: float) -> None:
+        """Reads once, or waits while another thread does."""
+        turn = threading.Lock()
         try:
-            if not (reply.done or other.done) and self._readable.poll(seconds * 1000):
-                self._receive()
+            with self._electing:
+                if reply.done or other.done:
+                    return
+                if self._reader is None:
+                    self._reader = turn
+                else:
+                    turn.acquire()
+                    self._followers.append(turn)
+            if self._reader is not turn:
+                turn.acquire(timeout=seconds)
+            elif self._readable.poll(seconds * 1000):
+                with self._receiving:
+                    self._receive()
         finally:
-            self._reading.release()
-            if self._followers:
-                with self._has_read:
-                    self._has_read.notify_all()
-        return True
-
-    def _follow(self, reply: Reply, other: Reply, seconds: float) -> None:
-        with self._has_read:
-            self._followers += 1
-            try:
-                if self._reading.locked() and not (reply.done or other.done):
-                    self._has_read.wait(seconds)
-            finally:
-                self._followers -= 1
+            if self._reader is turn:
+                self._reader = None
+                with self._electing:
+                    while self._followers:
+                        self._followers.pop().release()
 
     def _write(self, data: bytes) -> None:
         with self._writing:
@@ -84,7 +92,7 @@ class ThreadLink(Link):
                     except BlockingIOError:
                         self._make_room()
             except OSError as error:
-                with self._reading:
+                with self._receiving:
                     self._fail_to_write(error)
             except BaseException:
                 self.fail("interrupted in the middle of a request")
@@ -92,7 +100,7 @@ class ThreadLink(Link):
 
     def _make_room(self) -> None:
         # The daemon stops reading from a client that leaves its replies unread.
-        self._read(self.ended, self.ended, 0)
+        self._take_turn(self.ended, self.ended, 0)
         if self.failure is None:
             writable = select.poll()
             writable.register(self._socket, select.POLLOUT)

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -248,3 +249,28 @@ def test_a_closed_handle_says_so(d):
     d.close()
     with pytest.raises(smpdc.BadState, match="closed"):
         d.get("a")
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::RuntimeWarning")
+def test_interrupts_at_any_point_leave_a_shared_handle_usable(join):
+    d, draw, is_armed = join(durability="process_recoverable"), random.Random(1), False
+
+    def interrupt(*_):
+        if is_armed:
+            raise KeyboardInterrupt
+
+    usual = signal.signal(signal.SIGALRM, interrupt)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(lambda: [d.commit(add={"m": 1}) for _ in range(500)])
+        for number in range(500):
+            try:
+                is_armed = True
+                signal.setitimer(signal.ITIMER_REAL, draw.uniform(1e-6, 3e-4))
+                d.transact(f"k{number}", increment)
+            except KeyboardInterrupt:
+                pass
+            is_armed = False
+            d.transact(f"k{number}", increment)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, usual)
+    assert (d.get("n"), d.get("m"), len(other.result())) == (500, 500, 500)
