@@ -21,7 +21,7 @@ use super::{Findings, Rig, Row, http};
 use crate::client::{Effect, Encoding, Outcome, Proposal, Settings, Text};
 use crate::protocol::limits::REPLY_BYTES_MAX;
 use crate::protocol::wire::{self, Framer, MESSAGEPACK_GREETING};
-use crate::protocol::{EffectClaim, EffectSettle, Method};
+use crate::protocol::{CommitPropose, EffectClaim, EffectSettle, Method};
 
 const ENCODING: Encoding = Encoding::MessagePack;
 const DOMAIN: &str = "bench";
@@ -37,52 +37,80 @@ fn effect(name: &str, target: &str) -> Effect {
 }
 
 pub(super) fn run(rig: &Rig) -> Result<Findings> {
-    let mut findings = Findings::default();
-    let (plain, mut cycling) = (rig.daemon()?, rig.daemon()?);
-    let (mut guarded, mut cycle) = (guarded_load(&plain, DOMAIN, ENCODING)?.1, Cycle::new(&cycling)?);
-    findings.rows.extend(rig.compare(
-        "16x32",
-        Some(guarded.subject("guarded commit", PIPELINED)),
-        [Subject::new("commit, claim and settle", |turn| cycle.run(turn))],
-    )?);
-    drop(plain);
-    cycling.restart()?;
-    cycle.load.verify(&cycling.client()?)?;
-    ensure!(backlog_of(&cycling)? == 0, "a settled effect came back");
-    findings.notes.push(format!("all {} effects are still settled after SIGKILL", cycle.load.acknowledged));
-    drop(cycling);
-
+    let mut findings = whole_life(rig)?;
     findings.rows.extend(to_receiver(rig)?);
     findings.rows.extend(beside_backlog(rig)?);
     Ok(findings)
+}
+
+fn whole_life(rig: &Rig) -> Result<Findings> {
+    let (plain, mut daemons) = (rig.daemon()?, [rig.daemon()?, rig.daemon()?]);
+    let mut guarded = guarded_load(&plain, DOMAIN, ENCODING)?.1;
+    let (mut each, mut together) = (Cycle::new(&daemons[0], false)?, Cycle::new(&daemons[1], true)?);
+    let rows = rig.compare(
+        "16x32",
+        Some(guarded.subject("guarded commit", PIPELINED)),
+        [
+            Subject::new("commit, claim, settle each", |turn| each.run(turn)),
+            Subject::new("commit, claim, settle together", |turn| together.run(turn)),
+        ],
+    )?;
+    for daemon in &mut daemons {
+        daemon.restart()?;
+        ensure!(backlog_of(daemon)? == 0, "a settled effect came back");
+    }
+    each.load.verify(&daemons[0].client()?)?;
+    let settled = each.worker.settled + together.worker.settled;
+    Ok(Findings { rows, notes: vec![format!("all {settled} effects are still settled after SIGKILL")] })
 }
 
 fn backlog_of(daemon: &Server) -> Result<u64> {
     Ok(daemon.client()?.domains()?.iter().map(|info| info.usage.effects).sum())
 }
 
-/// Guarded commits with one effect each, and one worker that settles each effect with a request of its own.
+/// Guarded commits with one effect each, and one worker that claims and acknowledges them.
 struct Cycle {
     load: Load<Smpdc>,
-    worker: UnixStream,
+    worker: Worker,
+}
+
+struct Worker {
+    stream: UnixStream,
+    /// With one, all that a claim brought is settled by one commit. Else each effect has its `effect.settle`.
+    fence: Option<Text>,
     settled: u64,
+    input: Vec<u8>,
+}
+
+/// Cheaper to decode than whole claims. Other replies have no `effects`.
+#[derive(Deserialize)]
+struct Reply {
+    #[serde(default)]
+    effects: Vec<Claimed>,
+}
+
+#[derive(Deserialize)]
+struct Claimed {
+    claim: Text,
 }
 
 impl Cycle {
-    fn new(daemon: &Server) -> Result<Self> {
+    fn new(daemon: &Server, settles_together: bool) -> Result<Self> {
         let owner = daemon.client()?.create_domain(DOMAIN, Settings::new())?.acquire("load")?;
         let dialect = Smpdc::with_effects(&owner, ENCODING, vec![effect("notify", TARGET)]);
-        let mut worker = UnixStream::connect(&daemon.socket)?;
-        worker.set_read_timeout(Some(PATIENCE))?;
-        worker.write_all(MESSAGEPACK_GREETING)?;
-        Ok(Self { load: Load::new(&daemon.socket, dialect, PIPELINED.0)?, worker, settled: 0 })
+        let mut stream = UnixStream::connect(&daemon.socket)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.write_all(MESSAGEPACK_GREETING)?;
+        let fence = settles_together.then(|| owner.fence());
+        let worker = Worker { stream, fence, settled: 0, input: vec![0; 8 << 20] };
+        Ok(Self { load: Load::new(&daemon.socket, dialect, PIPELINED.0)?, worker })
     }
 
     /// The turn lasts until the last settlement is answered. The worker shares the load's CPU.
     fn run(&mut self, turn: &mut Turn) -> Result<()> {
-        let (Self { load, worker, settled }, goal) = (self, AtomicU64::new(u64::MAX));
+        let (Self { load, worker }, goal) = (self, AtomicU64::new(u64::MAX));
         thread::scope(|scope| {
-            let worker = scope.spawn(|| settle_all(worker, settled, &goal));
+            let worker = scope.spawn(|| worker.settle_all(&goal));
             let loaded = load.run(PIPELINED, turn);
             goal.store(load.acknowledged, SeqCst);
             worker.join().expect("a panic ends the process").and(loaded)
@@ -90,55 +118,60 @@ impl Cycle {
     }
 }
 
-/// Sends the settlements of one claim together with the next claim, until `goal` effects are settled.
-fn settle_all(stream: &mut UnixStream, settled: &mut u64, goal: &AtomicU64) -> Result<()> {
-    /// Cheaper to decode than whole claims. A settlement's reply has no fields.
-    #[derive(Deserialize)]
-    struct Reply {
-        #[serde(default)]
-        effects: Vec<Claimed>,
-    }
-    #[derive(Deserialize)]
-    struct Claimed {
-        claim: Text,
-    }
-    let (domain, max) = (Text::from(DOMAIN), Some(CLAIMED_MAX));
-    let claim =
-        EffectClaim { domain: domain.clone(), target: TARGET.into(), max, lease_ms: None, wait_ms: 1 };
-    let (mut claims, mut output, mut input) = (Vec::<Claimed>::new(), Vec::new(), vec![0; 8 << 20]);
-    while *settled < goal.load(SeqCst) {
-        let mut unanswered = claims.len() + 1;
-        *settled += claims.len() as u64;
-        for Claimed { claim } in claims.drain(..) {
-            let settle = EffectSettle {
-                domain: domain.clone(),
-                claim,
-                outcome: Outcome::Acknowledged,
-                delay_ms: None,
-            };
-            wire::encode_request(ENCODING, 1, EffectSettle::NAME, &settle, &mut output);
+impl Worker {
+    /// Sends the settlements of one claim along with the next claim, until `goal` effects are settled.
+    fn settle_all(&mut self, goal: &AtomicU64) -> Result<()> {
+        let (domain, max) = (DOMAIN.into(), Some(CLAIMED_MAX));
+        let claim = EffectClaim { domain, target: TARGET.into(), max, lease_ms: None, wait_ms: 1 };
+        let (mut claims, mut output) = (Vec::new(), Vec::new());
+        while self.settled < goal.load(SeqCst) {
+            let settlements = self.encode_settlements(claims, &mut output);
+            wire::encode_request(ENCODING, 2, EffectClaim::NAME, &claim, &mut output);
+            self.stream.write_all(&output)?;
+            output.clear();
+            claims = self.receive(settlements + 1)?;
         }
-        wire::encode_request(ENCODING, 2, EffectClaim::NAME, &claim, &mut output);
-        stream.write_all(&output)?;
-        output.clear();
-        let (mut start, mut end) = (0, 0);
+        Ok(())
+    }
+
+    /// Returns the number of requests.
+    fn encode_settlements(&mut self, claims: Vec<Text>, output: &mut Vec<u8>) -> usize {
+        let count = claims.len();
+        self.settled += count as u64;
+        if let Some(fence) = self.fence.clone().filter(|_| count > 0) {
+            let (domain, op) = (DOMAIN.into(), format!("settled-{}", self.settled).into());
+            let commit = CommitPropose { domain, fence, op, settles: claims, ..CommitPropose::default() };
+            wire::encode_request(ENCODING, 1, CommitPropose::NAME, &commit, output);
+            return 1;
+        }
+        for claim in claims {
+            let settle =
+                EffectSettle { domain: DOMAIN.into(), claim, outcome: Outcome::Acknowledged, delay_ms: None };
+            wire::encode_request(ENCODING, 1, EffectSettle::NAME, &settle, output);
+        }
+        count
+    }
+
+    /// Returns the claims in the replies.
+    fn receive(&mut self, mut unanswered: usize) -> Result<Vec<Text>> {
+        let (mut claims, mut start, mut end) = (Vec::new(), 0, 0);
         while unanswered > 0 {
-            match Framer::new(ENCODING, REPLY_BYTES_MAX).next(&input[start..end]) {
+            match Framer::new(ENCODING, REPLY_BYTES_MAX).next(&self.input[start..end]) {
                 Ok(Some(frame)) => {
                     let reply =
                         wire::decode_reply::<Reply>(ENCODING, frame.message).map_err(anyhow::Error::msg)?;
-                    claims.extend(reply.1?.effects);
+                    claims.extend(reply.1?.effects.into_iter().map(|effect| effect.claim));
                     (start, unanswered) = (start + frame.length, unanswered - 1);
                 }
-                Ok(None) => match stream.read(&mut input[end..])? {
+                Ok(None) => match self.stream.read(&mut self.input[end..])? {
                     0 => bail!("the daemon hung up"),
                     bytes => end += bytes,
                 },
                 Err(_) => bail!("a reply is oversized"),
             }
         }
+        Ok(claims)
     }
-    Ok(())
 }
 
 /// From just before a commit is sent until the built-in worker's whole request is at a receiver on loopback.

@@ -24,7 +24,9 @@ impl Digest {
     }
 
     pub fn to_text(self) -> Text {
-        self.to_string().into()
+        let mut digits = [0; 2 * Self::BYTES];
+        hex::encode_to_slice(self.0, &mut digits).expect("a byte takes two digits");
+        str::from_utf8(&digits).expect("digits are text").into()
     }
 
     pub fn halves(self) -> [u64; 2] {

@@ -101,8 +101,10 @@ where
 
 /// At least the bytes that `text` takes in either encoding.
 pub fn wire_size(text: &str) -> usize {
-    let escape = |byte: u8| 5 * usize::from(byte < 0x20) + usize::from(byte == b'"' || byte == b'\\');
-    text.len() + text.bytes().map(escape).sum::<usize>()
+    let escape = |byte: u8| if byte < 0x20 { 5 } else { u8::from(byte == b'"' || byte == b'\\') };
+    // A byte holds the sum for 32, and with no overflow to check for, the loop is vectorized.
+    let escapes = |chunk: &[u8]| usize::from(chunk.iter().copied().map(escape).fold(0, u8::wrapping_add));
+    text.len() + text.as_bytes().chunks(32).map(escapes).sum::<usize>()
 }
 
 /// Decides where a page of a long result ends, so that it fits one message.

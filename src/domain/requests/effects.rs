@@ -50,6 +50,10 @@ impl Claim {
         text.into()
     }
 
+    fn is_current_for(self, effect: &Unsettled) -> bool {
+        (effect.phase, effect.attempts) == (Phase::Claimed, self.attempt)
+    }
+
     fn parse(text: &str, identity: Digest) -> Option<Self> {
         let mut parts = text.splitn(4, '-');
         let claim = Self { effect: parse_effect_id(&mut parts)?, attempt: parts.next()?.parse().ok()? };
@@ -139,15 +143,17 @@ impl Domain {
 
     pub(super) fn settle(&mut self, call: &Call, params: &EffectSettle) -> Handled {
         let (claim, outcome) = (self.read_claim(call.uid, &params.claim)?, params.outcome);
-        if self.is_current(claim) {
-            let delay_ms = params.delay_ms.unwrap_or_else(|| backoff_ms(self.unsettled(claim.effect)));
+        let effect = self.facts.outbox.get(claim.effect);
+        if let Some(effect) = effect.filter(|effect| claim.is_current_for(effect)) {
+            let delay_ms = params.delay_ms.unwrap_or_else(|| backoff_ms(effect));
             return self.conclude(
                 claim.effect,
+                &effect.intent.clone(),
                 outcome,
                 Event::Settle { effect: claim.effect, outcome, delay_ms },
             );
         }
-        let is_repeat = match self.facts.outbox.get(claim.effect) {
+        let is_repeat = match effect {
             Some(&Unsettled { attempts, phase: Phase::Settled { outcome: earlier, .. }, .. }) => {
                 (attempts, earlier) == (claim.attempt, outcome)
             }
@@ -164,8 +170,9 @@ impl Domain {
         self.require(call.uid, Capability::Deliver)?;
         let (key, outcome) = (Digest::from_hex(&params.effect_key).unwrap_or_default(), params.outcome);
         let id = self.schedule.find_stuck(key).ok_or_else(|| self.why_unresolvable(call.uid, key))?;
-        self.require_target(call.uid, &self.unsettled(id).intent.target)?;
-        self.conclude(id, outcome, Event::Resolve { effect: id, outcome })
+        let intent = self.unsettled(id).intent.clone();
+        self.require_target(call.uid, &intent.target)?;
+        self.conclude(id, &intent, outcome, Event::Resolve { effect: id, outcome })
     }
 
     /// Only explains a refusal, which is not worth an index of every effect.
@@ -185,13 +192,12 @@ impl Domain {
         }
     }
 
-    fn conclude(&mut self, id: EffectId, outcome: Outcome, event: Event) -> Handled {
-        let intent = self.unsettled(id).intent.clone();
+    fn conclude(&mut self, id: EffectId, intent: &Intent, outcome: Outcome, event: Event) -> Handled {
         self.append_control(event)?;
         let may_be_ready = if outcome == Outcome::Acknowledged {
-            self.schedule.acknowledge(id, &intent)
+            self.schedule.acknowledge(id, intent)
         } else {
-            self.schedule.withdraw(id, &intent);
+            self.schedule.withdraw(id, intent);
             self.schedule.place(id, self.facts.outbox.get(id).expect("it is not acknowledged"), self.now);
             true
         };
@@ -240,8 +246,7 @@ impl Domain {
     }
 
     fn is_current(&self, claim: Claim) -> bool {
-        let effect = self.facts.outbox.get(claim.effect);
-        effect.is_some_and(|effect| (effect.phase, effect.attempts) == (Phase::Claimed, claim.attempt))
+        self.facts.outbox.get(claim.effect).is_some_and(|effect| claim.is_current_for(effect))
     }
 
     fn read_claim(&self, uid: u32, text: &str) -> Result<Claim, Error> {
@@ -251,6 +256,9 @@ impl Domain {
     }
 
     pub(super) fn require_claim_scope(&self, uid: u32, claim: &str) -> Result<(), Error> {
+        if self.charter().is_administered_by(uid) {
+            return Ok(());
+        }
         match parse_effect_id(&mut claim.split('-')).and_then(|id| self.facts.outbox.get(id)) {
             Some(effect) => self.require_target(uid, &effect.intent.target),
             None => self.require(uid, Capability::Deliver),
