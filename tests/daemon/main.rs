@@ -19,6 +19,7 @@ mod effect_workers;
 mod effects;
 mod faults;
 mod flows;
+mod golden;
 mod hermitage;
 mod histories;
 mod owners;

@@ -115,7 +115,7 @@ fn every_file_is_checked_and_none_may_be_missing() {
     let mut daemon = Daemon::start_with(OFTEN);
     let mut d = daemon.create("d", json!({}));
     churn(&mut d, 0, 2);
-    eventually(|| has_checkpoint(&daemon).then_some(()));
+    eventually(|| has_checkpoint(&daemon.data.join("domains/1-d")).then_some(()));
     daemon.stop();
     daemon.restart();
     daemon.stop();
@@ -142,8 +142,8 @@ fn every_file_is_checked_and_none_may_be_missing() {
     assert_eq!((&report["domains"][0]["domain"], &report["domains"][0]["keys"]), (&json!("d"), &json!(1)));
 }
 
-fn has_checkpoint(daemon: &Daemon) -> bool {
-    let manifest = fs::read(daemon.data.join("domains/1-d/manifest")).unwrap();
+pub fn has_checkpoint(domain: &Path) -> bool {
+    let manifest = fs::read(domain.join("manifest")).unwrap();
     manifest.windows(6).any(|word| word == b"extent")
 }
 
