@@ -18,8 +18,9 @@ use crate::domain::{Charter, Image, Record};
 const FIRST_SEGMENT_BLOCKS: u16 = 512;
 /// A disk too full for a segment of this size is full.
 const SEGMENT_BLOCKS_MIN: u16 = 256;
-const SEGMENT_BLOCKS_MAX: u16 = 8192;
-const SPARES_MAX: usize = 8;
+/// Zeros are written a segment ahead of the log, and commits share the disk with them.
+const SEGMENT_BLOCKS_MAX: u16 = 2048;
+const SPARES_MAX: usize = 32;
 pub const FIRST_SEGMENT_BYTES: u64 = bytes_in(FIRST_SEGMENT_BLOCKS);
 pub const SEGMENT_BYTES_MIN: u64 = bytes_in(SEGMENT_BLOCKS_MIN);
 pub const SEGMENT_BYTES_MAX: u64 = bytes_in(SEGMENT_BLOCKS_MAX);

@@ -1,5 +1,6 @@
 //! Where the daemon's own threads sit.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -11,21 +12,42 @@ use crate::machine::{Core, Machine};
 
 /// One CPU for each shard, on distinct cores near the disk of `data_dir`, and around again if cores run out.
 ///
-/// Among equals the highest-numbered cores go first, since flows fill the machine from the lowest.
+/// Among equals, a core that takes most of the disk's interrupts goes last: a lone commit waits longer there. Then
+/// the highest-numbered go first, since flows fill the machine from the lowest.
 pub fn shard_cpus(machine: &Machine, shards: usize, data_dir: &Path) -> Vec<usize> {
-    cpus_near_disks(machine, shards, &disks_under(data_dir))
+    let names = disks_under(data_dir);
+    let interrupted: Vec<usize> =
+        names.iter().filter_map(|name| interrupted_cpu(Path::new("/sys"), name)).collect();
+    cpus_near_disks(machine, shards, &names, &interrupted)
 }
 
-fn cpus_near_disks(machine: &Machine, shards: usize, names: &[String]) -> Vec<usize> {
+fn cpus_near_disks(machine: &Machine, shards: usize, names: &[String], interrupted: &[usize]) -> Vec<usize> {
     let disks = machine.disks.iter().filter(|disk| names.contains(&disk.name));
     let local = ascending(disks.flat_map(|disk| disk.cpus.iter().copied()));
     let mut anchors: Vec<&Core> = machine.cores_of(&local).collect();
     anchors.dedup_by_key(|core| (core.l3_group, core.node));
     let mut cores: Vec<&Core> = machine.cores.iter().collect();
     cores.sort_by_cached_key(|core| {
-        (machine.remoteness(core, &anchors), core.kind, std::cmp::Reverse(core.cpus[0]))
+        let is_interrupted = core.cpus.iter().any(|cpu| interrupted.contains(cpu));
+        (machine.remoteness(core, &anchors), core.kind, is_interrupted, std::cmp::Reverse(core.cpus[0]))
     });
     cores.iter().cycle().take(shards).map(|core| core.cpus[0]).collect()
+}
+
+/// The CPU that has taken more than half of a disk's interrupts, as happens where it has one queue.
+fn interrupted_cpu(sys: &Path, disk: &str) -> Option<usize> {
+    let device = fs::canonicalize(sys.join("block").join(disk)).ok()?;
+    let vectors = device.ancestors().find_map(|parent| fs::read_dir(parent.join("msi_irqs")).ok())?;
+    let mut totals: BTreeMap<usize, u64> = BTreeMap::new();
+    for vector in vectors.flatten() {
+        let counts =
+            fs::read_to_string(sys.join("kernel/irq").join(vector.file_name()).join("per_cpu_count")).ok()?;
+        for (cpu, count) in counts.trim().split(',').enumerate() {
+            *totals.entry(cpu).or_default() += count.parse::<u64>().ok()?;
+        }
+    }
+    let half = totals.values().sum::<u64>() / 2;
+    totals.into_iter().find_map(|(cpu, total)| (total > half).then_some(cpu))
 }
 
 /// The kernel's names for the block devices under a directory, which need not exist yet.
@@ -58,8 +80,22 @@ mod tests {
     fn shards_take_distinct_cores_near_the_disk_and_then_wrap() {
         let mut machine = Machine::synthetic("pack:2 numa:1 l3:1 core:2 pu:2").unwrap();
         machine.disks.push(Disk { name: "sda".into(), model: None, cpus: vec![0, 1, 2, 3] });
-        assert_eq!(cpus_near_disks(&machine, 5, &["sda".into()]), [2, 0, 6, 4, 2]);
-        assert_eq!(cpus_near_disks(&machine, 2, &[]), [6, 4]);
+        assert_eq!(cpus_near_disks(&machine, 5, &["sda".into()], &[]), [2, 0, 6, 4, 2]);
+        assert_eq!(cpus_near_disks(&machine, 3, &["sda".into()], &[3]), [0, 2, 6]);
+        assert_eq!(cpus_near_disks(&machine, 2, &[], &[]), [6, 4]);
+    }
+
+    #[test]
+    fn a_disk_interrupts_one_cpu_only_if_that_takes_most_of_them() {
+        let sys = tempfile::tempdir().unwrap();
+        for directory in ["block", "pci/virtio/vda", "pci/msi_irqs/7", "kernel/irq/7"] {
+            fs::create_dir_all(sys.path().join(directory)).unwrap();
+        }
+        std::os::unix::fs::symlink("../pci/virtio/vda", sys.path().join("block/vda")).unwrap();
+        for (counts, expected) in [("3,900,0\n", Some(1)), ("300,400,300\n", None), ("0,0,0\n", None)] {
+            fs::write(sys.path().join("kernel/irq/7/per_cpu_count"), counts).unwrap();
+            assert_eq!(interrupted_cpu(sys.path(), "vda"), expected);
+        }
     }
 
     #[test]

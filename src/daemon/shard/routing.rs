@@ -7,7 +7,7 @@ use crate::domain::{Call, ConnectionId};
 use crate::protocol::{DaemonRequest, DomainRequest, Request};
 
 /// A turn ends after about this many, so that the disk and the clients work while the shard does, and not in turns.
-const TURN_REQUESTS: usize = 64;
+const TURN_REQUESTS: usize = 96;
 const CONTROL_LIVES: &str = "the control thread lasts as long as the process";
 
 impl Shard {
