@@ -7,20 +7,13 @@ use std::os::unix::fs::FileExt;
 
 use io_uring::{IoUring, opcode, types};
 
-use crate::mapping::Mapping;
+use crate::aligned::{AlignedBuffer, BLOCK_BYTES};
 
-/// Every offset and length is a multiple of this, which suits any sector size.
-pub const BLOCK_BYTES: usize = 4096;
-
-#[derive(Clone, Copy)]
-struct Flight {
-    offset: u64,
-    bytes: usize,
-}
-
+#[derive(Default)]
 struct Slot {
-    staging: Mapping,
-    flight: Option<Flight>,
+    staging: AlignedBuffer,
+    /// The offset that it is being written to.
+    flight: Option<u64>,
 }
 
 pub struct BulkWriter<'a> {
@@ -31,12 +24,11 @@ pub struct BulkWriter<'a> {
 }
 
 impl<'a> BulkWriter<'a> {
-    /// `depth` pieces of up to `piece_bytes` can be in flight. With a depth of 1, or no io_uring, it needs no ring.
-    pub fn new(file: &'a File, piece_bytes: usize, depth: u8) -> io::Result<Self> {
+    /// `depth` pieces can be in flight. With a depth of 1, or no io_uring, it needs no ring.
+    pub fn new(file: &'a File, depth: u8) -> Self {
         let ring = (depth > 1).then(|| IoUring::new(depth.into()).ok()).flatten();
-        let slot = |_| Ok(Slot { staging: Mapping::private(piece_bytes)?, flight: None });
-        let slots = (0..if ring.is_some() { depth } else { 1 }).map(slot).collect::<io::Result<_>>()?;
-        Ok(Self { file, ring, slots })
+        let slots = (0..if ring.is_some() { depth } else { 1 }).map(|_| Slot::default()).collect();
+        Self { file, ring, slots }
     }
 
     /// Writes the `bytes` that `fill` makes, and zeros up to the end of their last block.
@@ -53,19 +45,20 @@ impl<'a> BulkWriter<'a> {
             }
         };
         let slot = &mut self.slots[number];
-        let piece = &mut slot.staging.as_mut_slice()[..bytes.next_multiple_of(BLOCK_BYTES)];
+        slot.staging.set_length(bytes.next_multiple_of(BLOCK_BYTES));
+        let piece = &mut *slot.staging;
         piece[bytes..].fill(0);
         let filled = fill(&mut piece[..bytes])?;
         let Some(ring) = &mut self.ring else {
             return self.file.write_all_at(piece, offset).map(|()| filled);
         };
 
-        let (fd, bytes) = (types::Fd(self.file.as_raw_fd()), piece.len());
-        let length = u32::try_from(bytes).map_err(io::Error::other)?;
-        let entry = opcode::Write::new(fd, slot.staging.as_ptr(), length).offset(offset).build();
-        // SAFETY: the slot is neither filled nor unmapped while it has a flight, and the file outlives `self`.
+        let (fd, length) =
+            (types::Fd(self.file.as_raw_fd()), u32::try_from(piece.len()).map_err(io::Error::other)?);
+        let entry = opcode::Write::new(fd, piece.as_ptr(), length).offset(offset).build();
+        // SAFETY: the slot is neither filled nor freed while it has a flight, and the file outlives `self`.
         unsafe { ring.submission().push(&entry.user_data(number as u64)) }.map_err(io::Error::other)?;
-        slot.flight = Some(Flight { offset, bytes });
+        slot.flight = Some(offset);
         ring.submit().map(|_| filled)
     }
 
@@ -93,12 +86,12 @@ impl<'a> BulkWriter<'a> {
             }
         };
         let slot = &mut self.slots[usize::try_from(completion.user_data()).expect("it numbers a slot")];
-        let Flight { offset, bytes } = slot.flight.take().expect("each flight lands once");
+        let offset = slot.flight.take().expect("each flight lands once");
         let result = completion.result();
         let written = usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))?;
         // The rest of a short write, from the start of the block in which it stopped.
-        let done = if written == bytes { bytes } else { written - written % BLOCK_BYTES };
-        self.file.write_all_at(&slot.staging.as_slice()[done..bytes], offset + done as u64)
+        let done = written - written % BLOCK_BYTES;
+        self.file.write_all_at(&slot.staging[done..], offset + done as u64)
     }
 }
 
@@ -121,7 +114,7 @@ mod tests {
     fn pieces_land_in_place_at_any_depth() {
         for depth in [1, 3] {
             let file = tempfile::tempfile().unwrap();
-            let mut writer = BulkWriter::new(&file, 2 * BLOCK_BYTES, depth).unwrap();
+            let mut writer = BulkWriter::new(&file, depth);
             for piece in 0..8_u8 {
                 let fill = |staging: &mut [u8]| io::Read::read(&mut io::repeat(piece + 1), staging);
                 writer.write(u64::from(piece) * 8192, 8192 - usize::from(piece), fill).unwrap();
@@ -139,7 +132,7 @@ mod tests {
     #[test]
     fn a_failed_write_is_reported() {
         let file = File::options().write(true).open("/dev/full").unwrap();
-        let mut writer = BulkWriter::new(&file, BLOCK_BYTES, 2).unwrap();
+        let mut writer = BulkWriter::new(&file, 2);
         let error = writer.write(0, 1, |_| Ok(())).and_then(|()| writer.finish()).unwrap_err();
         assert_eq!(error.kind(), io::ErrorKind::StorageFull);
     }

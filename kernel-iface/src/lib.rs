@@ -15,4 +15,5 @@ pub mod memory;
 pub mod partition;
 pub mod privileges;
 pub mod process;
+pub mod sole_opener;
 pub mod thread_user;

@@ -1,4 +1,4 @@
-//! Mapped memory: private staging for direct I/O, and sealed memfds that processes share.
+//! Memory that processes share: sealed memfds, and their mappings.
 
 use std::fs::File;
 use std::io;
@@ -12,7 +12,7 @@ const SIZE_SEALS: SealFlag = SealFlag::F_SEAL_SHRINK.union(SealFlag::F_SEAL_GROW
 /// From `linux/mempolicy.h`.
 const MPOL_PREFERRED: libc::c_long = 1;
 
-/// Zeroed memory that starts on a page, and is unmapped when dropped.
+/// It is unmapped when dropped.
 #[derive(Debug)]
 pub struct Mapping {
     start: NonNull<u8>,
@@ -25,12 +25,6 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// In huge pages where it can be, so that a direct write is one segment and not hundreds.
-    pub fn private(bytes: usize) -> io::Result<Self> {
-        Self::new(bytes, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)
-            .inspect(|it| it.advise(libc::MADV_HUGEPAGE))
-    }
-
     /// The whole of a memfd that cannot shrink, so that no access can fault.
     ///
     /// Lend it as a slice only where no other process writes meanwhile. Otherwise use [`Self::copy_to`].
@@ -39,16 +33,13 @@ impl Mapping {
             return Err(io::Error::other("the memfd's size is not sealed"));
         }
         let bytes = usize::try_from(memfd.metadata()?.len()).map_err(io::Error::other)?;
-        Self::new(bytes, libc::MAP_SHARED, memfd.as_raw_fd()).inspect(|it| it.advise(libc::MADV_HUGEPAGE))
-    }
-
-    fn new(bytes: usize, flags: libc::c_int, fd: libc::c_int) -> io::Result<Self> {
+        let (access, fd) = (libc::PROT_READ | libc::PROT_WRITE, memfd.as_raw_fd());
         // SAFETY: the kernel picks the address, so no mapping is replaced.
-        let start = unsafe {
-            libc::mmap(std::ptr::null_mut(), bytes, libc::PROT_READ | libc::PROT_WRITE, flags, fd, 0)
-        };
+        let start = unsafe { libc::mmap(std::ptr::null_mut(), bytes, access, libc::MAP_SHARED, fd, 0) };
         let start = NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED);
-        Ok(Self { start: start.ok_or_else(io::Error::last_os_error)?, bytes })
+        let mapping = Self { start: start.ok_or_else(io::Error::last_os_error)?, bytes };
+        mapping.advise(libc::MADV_HUGEPAGE);
+        Ok(mapping)
     }
 
     pub fn bytes(&self) -> usize {

@@ -1,5 +1,6 @@
 //! Storing a large blob, beside the disk's and the processor's limits, and what that costs another domain.
 
+use std::cell::RefCell;
 use std::fs::{self, File};
 use std::thread;
 use std::time::Instant;
@@ -11,7 +12,7 @@ use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, fallocate, fcntl};
 use super::measure::{Subject, Turn};
 use super::rig::on_cpu;
 use super::{Findings, Rig, Row};
-use crate::client::{Buffer, Domain, Owner, Proposal, Settings};
+use crate::client::{Blob, Buffer, Domain, Owner, Proposal, Settings};
 
 const BLOB_BYTES: usize = 1 << 30;
 /// More in flight than a store keeps, so that the baseline is the disk's limit and not this program's.
@@ -21,24 +22,32 @@ const RAW_DEPTH: u8 = 8;
 pub(super) fn run(rig: &Rig) -> Result<Findings> {
     let mut daemon = rig.daemon()?;
     let client = daemon.client()?;
-    let owner = client.create_domain("blobs", Settings::new())?.acquire("trainer")?;
-    let pid = client.status()?.pid;
+    let (domain, pid) = (client.create_domain("blobs", Settings::new())?, client.status()?.pid);
     let mut buffer = client.lease(BLOB_BYTES)?;
     fastrand::Rng::with_seed(1).fill(&mut buffer);
-    let (content, resident_kib) = (buffer.to_vec(), memory_kib(pid, "VmRSS:")?);
+    let (mut content, resident_kib) = (buffer.to_vec(), memory_kib(pid, "VmRSS:")?);
 
-    // Every store writes the whole blob, and its file replaces the one before.
-    let store = Subject::new("blob.store", repeat(|| Ok(buffer.store(owner.domain()).map(drop)?)));
-    let disk = Subject::new("direct writes", repeat(|| write_raw(rig, &content)));
+    // Freeing a file can take as long as writing it, and must not fall in the next subject's turn.
+    let files = RefCell::new(Vec::new());
+    let disk = Subject::new(
+        "direct writes",
+        repeat(|| write_raw(rig, &content).map(|it| files.borrow_mut().push(it))),
+    );
+    let disk = disk.then(|| {
+        files.take();
+        Ok(File::open(rig.directory())?.sync_all()?)
+    });
+    let store = Subject::new("blob.store", repeat(|| store_anew(&mut buffer, &domain).map(drop)));
     let hash = Subject::new("hashing on two cores", repeat(|| hash_on_two_cores(rig, &content)));
-    let mut rows = rig.compare("1 GiB", Some(disk), [store, hash])?;
+    let mut rows = rig.compare("1 GiB", Some(disk), [store.then(|| empty(&domain)), hash])?;
     let extra_mib = memory_kib(pid, "VmHWM:")?.saturating_sub(resident_kib).div_ceil(1024);
 
     let bystander = daemon.client()?.create_domain("bystander", Settings::new())?.acquire("clerk")?;
-    rows.extend(beside_stores(rig, &bystander, owner.domain(), &mut buffer)?);
+    rows.extend(beside_stores(rig, &bystander, &domain, &mut buffer)?);
 
-    let blob = buffer.store(owner.domain())?;
-    owner.commit(Proposal::new("step").put("model", blob))?.into_receipt()?;
+    let blob = store_anew(&mut buffer, &domain)?;
+    content.copy_from_slice(&buffer);
+    domain.acquire("trainer")?.commit(Proposal::new("step").put("model", blob))?.into_receipt()?;
     daemon.restart()?;
     let stored = daemon.client()?.domain("blobs").read_blob(blob)?;
     ensure!(stored == content, "the blob is not what was stored");
@@ -47,6 +56,17 @@ pub(super) fn run(rig: &Rig) -> Result<Findings> {
         "the blob reads back whole after SIGKILL".into(),
     ];
     Ok(Findings { rows, notes })
+}
+
+/// With new content, so that no earlier file is replaced and freed.
+fn store_anew(buffer: &mut Buffer, domain: &Domain) -> Result<Blob> {
+    fastrand::fill(&mut buffer[..16]);
+    Ok(buffer.store(domain)?)
+}
+
+fn empty(domain: &Domain) -> Result<()> {
+    domain.client().delete_domain(domain.name())?;
+    Ok(domain.client().create_domain(domain.name(), Settings::new()).map(drop)?)
 }
 
 fn repeat(mut operation: impl FnMut() -> Result<()>) -> impl FnMut(&mut Turn) -> Result<()> {
@@ -61,13 +81,13 @@ fn repeat(mut operation: impl FnMut() -> Result<()>) -> impl FnMut(&mut Turn) ->
 }
 
 /// A new file, allocated, written and flushed, with nothing copied or hashed once the staging is full.
-fn write_raw(rig: &Rig, content: &[u8]) -> Result<()> {
-    let file: File = tempfile::tempfile_in(rig.directory())?;
+fn write_raw(rig: &Rig, content: &[u8]) -> Result<File> {
+    let file = tempfile::tempfile_in(rig.directory())?;
     if rig.setting.io.direct {
         fcntl(&file, FcntlArg::F_SETFL(OFlag::O_DIRECT))?;
     }
     let _ = fallocate(&file, FallocateFlags::empty(), 0, content.len().try_into()?);
-    let mut writer = BulkWriter::new(&file, RAW_PIECE_BYTES, RAW_DEPTH)?;
+    let mut writer = BulkWriter::new(&file, RAW_DEPTH);
     for (number, piece) in (0..).zip(content.chunks(RAW_PIECE_BYTES)) {
         writer.write(number * RAW_PIECE_BYTES as u64, piece.len(), |staging| {
             if number < RAW_DEPTH.into() {
@@ -78,9 +98,7 @@ fn write_raw(rig: &Rig, content: &[u8]) -> Result<()> {
     }
     writer.finish()?;
     file.sync_all()?;
-    // The daemon too removes its old file in the background.
-    thread::spawn(move || drop(file));
-    Ok(())
+    Ok(file)
 }
 
 fn hash_on_two_cores(rig: &Rig, content: &[u8]) -> Result<()> {
@@ -108,14 +126,14 @@ fn beside_stores(rig: &Rig, bystander: &Owner, domain: &Domain, buffer: &mut Buf
         let deadline = turn.deadline;
         thread::scope(|scope| {
             let storer = scope.spawn(|| {
-                while buffer.store(domain).map(|_| Instant::now() < deadline)? {}
+                while store_anew(buffer, domain).map(|_| Instant::now() < deadline)? {}
                 Ok(())
             });
             while commit(turn).map(|()| !storer.is_finished())? {}
             storer.join().expect("storing does not panic")
         })
     });
-    rig.compare("another domain's commits", Some(alone), [beside])
+    rig.compare("another domain's commits", Some(alone), [beside.then(|| empty(domain))])
 }
 
 fn memory_kib(pid: u32, label: &str) -> Result<u64> {

@@ -45,6 +45,7 @@ type Work<'a> = Box<dyn FnMut(&mut Turn) -> Result<()> + 'a>;
 pub(super) struct Subject<'a> {
     name: String,
     work: Work<'a>,
+    tidy: Box<dyn FnMut() -> Result<()> + 'a>,
     rates: Vec<f64>,
     latencies_ns: Histogram<u64>,
 }
@@ -52,14 +53,26 @@ pub(super) struct Subject<'a> {
 impl<'a> Subject<'a> {
     pub fn new(name: impl Into<String>, work: impl FnMut(&mut Turn) -> Result<()> + 'a) -> Self {
         let latencies_ns = Histogram::new_with_max(600_000_000_000, 3).expect("the bounds are valid");
-        Self { name: name.into(), work: Box::new(work), rates: Vec::new(), latencies_ns }
+        Self {
+            name: name.into(),
+            work: Box::new(work),
+            tidy: Box::new(|| Ok(())),
+            rates: Vec::new(),
+            latencies_ns,
+        }
+    }
+
+    /// Runs `tidy` after each turn, off the clock.
+    pub fn then(self, tidy: impl FnMut() -> Result<()> + 'a) -> Self {
+        Self { tidy: Box::new(tidy), ..self }
     }
 
     /// Returns its operations a second.
     fn take_turn(&mut self, length: Duration) -> Result<f64> {
         let (start, before) = (Instant::now(), self.latencies_ns.len());
         (self.work)(&mut Turn { deadline: start + length, latencies_ns: &mut self.latencies_ns })?;
-        Ok((self.latencies_ns.len() - before) as f64 / start.elapsed().as_secs_f64())
+        let rate = (self.latencies_ns.len() - before) as f64 / start.elapsed().as_secs_f64();
+        (self.tidy)().map(|()| rate)
     }
 
     fn row(&self, case: &str, baseline: Option<&Self>) -> Row {

@@ -59,8 +59,8 @@ pub struct Buffers {
     host_jobs: Pool,
     gpu_jobs: Pool,
     store_jobs: Pool,
-    /// Opening and removing, on one thread: a blob is opened before a later order removes it.
-    file_jobs: Pool,
+    open_jobs: Pool,
+    removal_jobs: Pool,
     wake_monitor: Sender<()>,
     wakes: Receiver<()>,
 }
@@ -83,7 +83,8 @@ impl Buffers {
             host_jobs: Pool::start("leases", 2)?,
             gpu_jobs: Pool::start("gpu-leases", 1)?,
             store_jobs: Pool::start("blob-store", STORES_AT_ONCE)?,
-            file_jobs: Pool::start("blob-files", 1)?,
+            open_jobs: Pool::start("blob-open", 1)?,
+            removal_jobs: Pool::start("blob-remove", 1)?,
             wake_monitor,
             wakes,
         }))

@@ -74,7 +74,7 @@ impl Buffers {
         let damaged = |cause: anyhow::Error| {
             Unavailable.because(format_args!("{cause:#}; storing the same content again mends a blob"))
         };
-        self.file_jobs.run(move || match directory.open(file) {
+        self.open_jobs.run(move || match directory.open(file) {
             Ok(content) if verify => this
                 .store_jobs
                 .run(move || done(directory.check(file, &content).map(|()| content.into()).map_err(damaged))),
@@ -82,8 +82,8 @@ impl Buffers {
         });
     }
 
-    pub fn remove(&self, directory: BlobDirectory, files: Vec<BlobFile>) {
-        self.file_jobs.run(move || {
+    pub fn remove(self: &Arc<Self>, directory: BlobDirectory, files: Vec<BlobFile>) {
+        self.queue_removal(move || {
             for file in files {
                 match directory.remove(file) {
                     Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
@@ -96,10 +96,16 @@ impl Buffers {
     }
 
     /// Blocks until every removal asked for so far is done. A domain that restarts must not list those files.
-    pub fn finish_removals(&self) {
+    pub fn finish_removals(self: &Arc<Self>) {
         let (finished, wait) = crossbeam::channel::bounded::<()>(0);
-        self.file_jobs.run(move || drop(finished));
+        self.queue_removal(move || drop(finished));
         let _ = wait.recv();
+    }
+
+    /// Behind the blobs that wait to be opened, and holding up none that come later.
+    fn queue_removal(self: &Arc<Self>, job: impl FnOnce() + Send + 'static) {
+        let this = self.clone();
+        self.open_jobs.run(move || this.removal_jobs.run(job));
     }
 }
 

@@ -76,7 +76,7 @@ fn section(SuiteReport { suite, unit, findings }: &SuiteReport) -> String {
         [
             row.case.clone(),
             row.subject.clone(),
-            format!("{:.0}", row.per_second),
+            format!("{:.*}", if row.per_second < 100.0 { 2 } else { 0 }, row.per_second),
             format!("{:.0}", row.p50_us),
             format!("{:.0}", row.p99_us),
             row.ratio.map_or("-".into(), |ratio| format!("{ratio:.2}")),

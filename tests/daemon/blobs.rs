@@ -1,7 +1,7 @@
 //! Host buffers and blobs.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -124,17 +124,25 @@ fn buffers_and_blobs_serve_only_who_may_use_them() {
 }
 
 #[test]
-fn an_opened_blob_cannot_be_written_and_outlives_its_file() {
+fn a_freed_blob_stays_whole_for_a_reader_and_a_hard_link() {
     let daemon = Daemon::start();
     let owner = daemon.owner(Settings::new());
-    let blob = owner.domain().store_blob(b"old").unwrap();
-    commit(&owner, "1", blob);
+    let replaced = |seed: u64| {
+        let blob = owner.domain().store_blob(&noise(seed, 9 * MIB)).unwrap();
+        commit(&owner, &seed.to_string(), blob);
+        blob
+    };
+    let (_linked, link) = (replaced(0), daemon.home().join("backup"));
+    fs::hard_link(&blob_files(&daemon)[0], &link).unwrap();
+    let (_unread, blob) = (replaced(1), replaced(2));
     let mut file = owner.domain().open_blob(blob).unwrap().into_file();
     assert!(file.write_all(b"new").is_err());
-    commit(&owner, "2", owner.domain().store_blob(b"new").unwrap());
+    commit(&owner, "3", owner.domain().store_blob(b"new").unwrap());
     eventually(|| (blob_files(&daemon).len() == 1).then_some(()));
     assert_eq!(owner.domain().open_blob(blob).unwrap_err().kind(), Some(ErrorKind::NotFound));
-    assert_eq!(std::io::read_to_string(file).unwrap(), "old");
+    let mut content = Vec::new();
+    file.read_to_end(&mut content).unwrap();
+    assert!(content == noise(2, 9 * MIB) && fs::read(link).unwrap() == noise(0, 9 * MIB));
 }
 
 #[test]

@@ -8,11 +8,12 @@ mod pipeline;
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use kernel_iface::sole_opener::is_sole_opener;
 use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, fallocate, fcntl};
 use nix::sys::statvfs::statvfs;
 
@@ -22,6 +23,7 @@ pub use pipeline::{PIECE_BYTES, Pace, Source};
 
 const FORMAT: &str = "blob1";
 const PARTIAL: &str = "partial";
+const SHRINK_BYTES: u64 = 4 << 20;
 const LOG_RESERVE_BYTES_MAX: u64 = 1 << 30;
 
 #[derive(Clone, Debug)]
@@ -121,7 +123,17 @@ impl BlobDirectory {
 
     /// Needs no flush: a file that comes back is named by nothing, and is freed again.
     pub fn remove(&self, file: BlobFile) -> io::Result<()> {
-        fs::remove_file(self.path(file))
+        let path = self.path(file);
+        let content = File::options().write(true).open(&path);
+        fs::remove_file(&path)?;
+        let content = content?;
+        // Freeing gigabytes at once can stall every log on the disk. A reader or another link needs it whole.
+        if file.bytes > SHRINK_BYTES && content.metadata()?.nlink() == 0 && is_sole_opener(&content) {
+            (0..file.bytes / SHRINK_BYTES)
+                .rev()
+                .try_for_each(|steps| content.set_len(steps * SHRINK_BYTES))?;
+        }
+        Ok(())
     }
 
     /// Blobs leave the end of the disk to the logs, so that the commits which would free them go on.

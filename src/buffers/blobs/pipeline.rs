@@ -12,7 +12,8 @@ use kernel_iface::bulk_writer::BulkWriter;
 
 use crate::protocol::BlobDigest;
 
-pub const PIECE_BYTES: usize = 2 << 20;
+/// A commit waits behind the pieces in flight, so they are as small as still keeps a disk busy.
+pub const PIECE_BYTES: usize = 512 << 10;
 
 /// Fills the slice from that offset of the content.
 pub type Source<'a> = &'a (dyn Fn(u64, &mut [u8]) -> io::Result<()> + Sync);
@@ -31,7 +32,7 @@ pub fn write(file: &File, source: Source, bytes: u64, pace: Pace) -> io::Result<
     let pieces = bytes.div_ceil(PIECE_BYTES as u64);
     if pieces <= 1 {
         let hash = |piece: &mut [u8]| source(0, piece).map(|()| <[u8; 32]>::from(blake3::hash(piece)).into());
-        return BulkWriter::new(file, PIECE_BYTES, 1)?.write(0, piece_bytes(bytes, 0), hash);
+        return BulkWriter::new(file, 1).write(0, piece_bytes(bytes, 0), hash);
     }
     let next = AtomicU64::new(0);
     let lane =
@@ -57,7 +58,7 @@ fn run_lane(
     depth: u8,
     next: &AtomicU64,
 ) -> io::Result<Vec<(u64, ChainingValue)>> {
-    let (mut writer, mut subtrees) = (BulkWriter::new(file, PIECE_BYTES, depth)?, Vec::new());
+    let (mut writer, mut subtrees) = (BulkWriter::new(file, depth), Vec::new());
     loop {
         let offset = next.fetch_add(1, Relaxed) * PIECE_BYTES as u64;
         if offset >= bytes {
