@@ -84,6 +84,8 @@ enum Command {
     Bench(bench::Args),
     #[command(name = crate::buffers::WORKER_COMMAND, hide = true)]
     CudaWorker { user: String },
+    #[command(name = doctor::gpu::HOLDER_COMMAND, hide = true)]
+    GpuHolder { uuid: String },
     /// Run a command on its own cores, with its memory on their NUMA nodes
     Run(run::Args),
     /// List, move and release flows
@@ -116,6 +118,7 @@ pub fn main() -> ExitCode {
         Command::Once(args) => once::run(args, &global),
         Command::Call(args) => call::run(args, &global),
         Command::Bench(args) => bench::run(args, &global),
+        Command::GpuHolder { uuid } => doctor::gpu::hold(&global, &uuid),
         Command::CudaWorker { user } => crate::buffers::serve_cuda(&user).map_err(Into::into),
         Command::Run(args) => run::run(args, &global),
         Command::Flow(args) => flow::run(args, &global),

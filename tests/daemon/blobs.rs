@@ -286,3 +286,17 @@ fn a_buffer_that_cannot_be_locked_says_so() {
     assert_eq!(client.lease(4096).unwrap().warning(), None);
     assert!(client.lease(2 * MIB).unwrap().warning().unwrap().contains("RLIMIT_MEMLOCK is 1048576"));
 }
+
+#[test]
+fn a_buffer_prefers_the_node_of_its_flow() {
+    if !Path::new("/proc/self/numa_maps").exists() {
+        return skip("this kernel has no NUMA");
+    }
+    let daemon = Daemon::start();
+    let flow = daemon.raw().ok("flow.register", json!({"flow": "f", "tid": nix::unistd::gettid().as_raw()}));
+    let buffer = daemon.client().lease(MIB).unwrap();
+    let Some(node) = buffer.numa_node() else { return skip("this container forbids mbind") };
+    assert_eq!(flow["numa_nodes"], json!([node]));
+    let policies = fs::read_to_string(format!("/proc/{}/numa_maps", daemon.pid())).unwrap();
+    assert!(policies.contains(&format!("prefer:{node} file=/memfd:smpdc-buffer")), "{policies}");
+}

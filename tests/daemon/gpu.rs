@@ -89,6 +89,7 @@ fn with_no_driver_a_gpu_is_unavailable() {
     let mut d = daemon.create("d", json!({}));
     let refused = d.refusal("buffer.lease", json!({"bytes": 1, "gpu": GPU}));
     assert!(refused.kind == "unavailable" && refused.message.contains("no usable GPU"), "{refused:?}");
+    assert!(daemon.cli(&["doctor", "--gpu"]).fails(1).contains("no GPU can be checked"));
     d.put("1", json!({"a": 1}));
 }
 
@@ -246,5 +247,18 @@ fn refusals_leave_the_unprivileged_cuda_process_alone() {
         assert!(!status.contains("Uid:\t0") && status.contains("CapPrm:\t0000000000000000"), "{status}");
         assert!(status.contains("NoNewPrivs:\t1"));
         assert!(!fs::read_to_string(format!("/proc/{}/maps", daemon.pid())).unwrap().contains("libcuda"));
+    });
+}
+
+#[test]
+fn the_self_check_passes_and_leaves_nothing() {
+    with_stand_in(|_| {
+        let daemon = Daemon::start();
+        let report = daemon.cli(&["doctor", "--gpu", "--json"]).json();
+        let statuses: Vec<_> =
+            report["checks"].as_array().unwrap().iter().map(|it| text(&it["status"])).collect();
+        assert_eq!(statuses, ["ok"; 6], "{report}");
+        assert_eq!(daemon.raw().ok("domain.list", json!({}))["domains"], json!([]));
+        eventually(|| (held_buffers(daemon.pid()) == 0).then_some(()));
     });
 }

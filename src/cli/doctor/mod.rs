@@ -1,6 +1,7 @@
 //! `smpdc doctor`: whether this machine suits the daemon, and what to do where it does not.
 
 mod disk;
+pub mod gpu;
 mod host;
 
 use anyhow::ensure;
@@ -13,6 +14,9 @@ use super::{Global, output};
 pub struct Args {
     #[command(flatten)]
     store: StoreArgs,
+    /// Check the GPUs instead, by running kernels on buffers that the running daemon leases
+    #[arg(long)]
+    gpu: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -58,14 +62,19 @@ impl Check {
 }
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<()> {
-    let data = args.store.path()?;
-    let mut checks = vec![host::io_uring()];
-    checks.extend(disk::checks(&data));
-    checks.extend([host::locked_memory(), host::open_files(), host::cgroups(), host::daemon(global)]);
+    let checks = if args.gpu { gpu::checks(global)? } else { machine_checks(args, global)? };
     output::show(global, &serde_json::json!({ "checks": checks }), || {
         checks.iter().map(Check::lines).collect()
     })?;
     let failed: Vec<_> = checks.iter().filter(|it| it.status == Status::Failed).map(|it| it.check).collect();
     ensure!(failed.is_empty(), "failed checks: {}", failed.join(", "));
     Ok(())
+}
+
+fn machine_checks(args: Args, global: &Global) -> anyhow::Result<Vec<Check>> {
+    let data = args.store.path()?;
+    let mut checks = vec![host::io_uring()];
+    checks.extend(disk::checks(&data));
+    checks.extend([host::locked_memory(), host::open_files(), host::cgroups(), host::daemon(global)]);
+    Ok(checks)
 }
