@@ -300,3 +300,14 @@ fn a_buffer_prefers_the_node_of_its_flow() {
     let policies = fs::read_to_string(format!("/proc/{}/numa_maps", daemon.pid())).unwrap();
     assert!(policies.contains(&format!("prefer:{node} file=/memfd:smpdc-buffer")), "{policies}");
 }
+
+#[test]
+fn a_slow_reader_of_many_descriptors_is_held_back_and_not_cut_off() {
+    let daemon = Daemon::start();
+    let blob = daemon.owner(Settings::new()).domain().store_blob(b"shard").unwrap();
+    let mut slow = daemon.raw().within("d");
+    let open = |id| json!({"jsonrpc": "2.0", "id": id, "method": "blob.open", "params": {"domain": "d", "blob": blob.digest}});
+    slow.send_bytes((0..800).map(|id| format!("{}\n", open(id))).collect::<String>().as_bytes());
+    thread::sleep(std::time::Duration::from_millis(300));
+    (0..800_u64).for_each(|id| assert_eq!(slow.wait(id).unwrap()["bytes"], 5));
+}

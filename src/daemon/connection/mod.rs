@@ -14,9 +14,9 @@ pub use output::Response;
 
 use super::budget::Share;
 use crate::domain::{Call, ConnectionId};
-use crate::protocol::{DomainRequest, Error, Request};
+use crate::protocol::{DaemonRequest, DomainRequest, Error, Request};
 use input::{Incoming, Input};
-use output::Output;
+use output::{DESCRIPTOR_BYTES, Output};
 
 /// With this many requests unanswered, or this many bytes of them, no more are read.
 const WINDOW_REQUESTS: usize = 16_384;
@@ -69,7 +69,10 @@ impl Connection {
         if !self.may_have_request() {
             return None;
         }
-        let Incoming { id, request, bytes } = self.input.next()?;
+        let Incoming { id, request, mut bytes } = self.input.next()?;
+        if request.as_ref().is_ok_and(brings_descriptor) {
+            bytes += DESCRIPTOR_BYTES;
+        }
         self.unanswered += 1;
         self.unanswered_bytes += bytes;
         Some((
@@ -158,4 +161,13 @@ impl Connection {
     pub fn shut_down(&self) {
         _ = self.caller.socket.shutdown(Shutdown::Both);
     }
+}
+
+/// These are answered by other threads, so only the window bounds the descriptors that wait to be sent.
+fn brings_descriptor(request: &Request) -> bool {
+    use DaemonRequest::{BufferLaunch, BufferLease};
+    matches!(
+        request,
+        Request::Daemon(BufferLease(_) | BufferLaunch(_)) | Request::Domain(DomainRequest::BlobOpen(_))
+    )
 }

@@ -12,7 +12,7 @@ const BUFFER_BYTES_KEPT: usize = 256 << 10;
 /// What a reply costs before it is encoded, and each item of its list. Values are shared with the domain.
 const ITEM_BYTES: usize = 128;
 /// Descriptors are scarcer than memory.
-const DESCRIPTOR_BYTES: usize = 256 << 10;
+pub const DESCRIPTOR_BYTES: usize = 256 << 10;
 
 /// An answer, and the descriptor that it announces.
 pub struct Response {
