@@ -1,4 +1,4 @@
-//! Memory that processes share: sealed memfds, and their mappings.
+//! Mapped memory: sealed memfds that processes share, and private staging.
 
 use std::fs::File;
 use std::io;
@@ -25,6 +25,10 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
+    pub(crate) fn private(bytes: usize) -> io::Result<Self> {
+        Self::new(bytes, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)
+    }
+
     /// The whole of a memfd that cannot shrink, so that no access can fault.
     ///
     /// Lend it as a slice only where no other process writes meanwhile. Otherwise use [`Self::copy_to`].
@@ -33,9 +37,14 @@ impl Mapping {
             return Err(io::Error::other("the memfd's size is not sealed"));
         }
         let bytes = usize::try_from(memfd.metadata()?.len()).map_err(io::Error::other)?;
-        let (access, fd) = (libc::PROT_READ | libc::PROT_WRITE, memfd.as_raw_fd());
+        Self::new(bytes, libc::MAP_SHARED, memfd.as_raw_fd())
+    }
+
+    /// In huge pages where it can be.
+    fn new(bytes: usize, flags: libc::c_int, fd: libc::c_int) -> io::Result<Self> {
+        let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: the kernel picks the address, so no mapping is replaced.
-        let start = unsafe { libc::mmap(std::ptr::null_mut(), bytes, access, libc::MAP_SHARED, fd, 0) };
+        let start = unsafe { libc::mmap(std::ptr::null_mut(), bytes, access, flags, fd, 0) };
         let start = NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED);
         let mapping = Self { start: start.ok_or_else(io::Error::last_os_error)?, bytes };
         mapping.advise(libc::MADV_HUGEPAGE);

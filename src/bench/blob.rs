@@ -87,7 +87,7 @@ fn write_raw(rig: &Rig, content: &[u8]) -> Result<File> {
         fcntl(&file, FcntlArg::F_SETFL(OFlag::O_DIRECT))?;
     }
     let _ = fallocate(&file, FallocateFlags::empty(), 0, content.len().try_into()?);
-    let mut writer = BulkWriter::new(&file, RAW_DEPTH);
+    let mut writer = BulkWriter::new(&file, RAW_PIECE_BYTES, RAW_DEPTH)?;
     for (number, piece) in (0..).zip(content.chunks(RAW_PIECE_BYTES)) {
         writer.write(number * RAW_PIECE_BYTES as u64, piece.len(), |staging| {
             if number < RAW_DEPTH.into() {

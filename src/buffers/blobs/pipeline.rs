@@ -32,7 +32,7 @@ pub fn write(file: &File, source: Source, bytes: u64, pace: Pace) -> io::Result<
     let pieces = bytes.div_ceil(PIECE_BYTES as u64);
     if pieces <= 1 {
         let hash = |piece: &mut [u8]| source(0, piece).map(|()| <[u8; 32]>::from(blake3::hash(piece)).into());
-        return BulkWriter::new(file, 1).write(0, piece_bytes(bytes, 0), hash);
+        return BulkWriter::new(file, PIECE_BYTES, 1)?.write(0, piece_bytes(bytes, 0), hash);
     }
     let next = AtomicU64::new(0);
     let lane =
@@ -58,7 +58,7 @@ fn run_lane(
     depth: u8,
     next: &AtomicU64,
 ) -> io::Result<Vec<(u64, ChainingValue)>> {
-    let (mut writer, mut subtrees) = (BulkWriter::new(file, depth), Vec::new());
+    let (mut writer, mut subtrees) = (BulkWriter::new(file, PIECE_BYTES, depth)?, Vec::new());
     loop {
         let offset = next.fetch_add(1, Relaxed) * PIECE_BYTES as u64;
         if offset >= bytes {
