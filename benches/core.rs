@@ -76,7 +76,13 @@ impl Workload {
 
     fn decide(&mut self, requests: Vec<DomainRequest>) -> (Option<Batch>, Vec<Answer>) {
         let (call, now) = (
-            Call { connection: ConnectionId(1), uid: 0, id: Id::Number(1), request_bytes: 0 },
+            Call {
+                connection: ConnectionId(1),
+                uid: 0,
+                peer: Default::default(),
+                id: Id::Number(1),
+                request_bytes: 0,
+            },
             Now::default(),
         );
         requests.into_iter().for_each(|request| self.domain.handle(call.clone(), request, now));

@@ -19,6 +19,9 @@ pub mod daemon;
 mod delivery;
 #[cfg(feature = "daemon")]
 #[doc(hidden)]
+pub mod diffusion;
+#[cfg(feature = "daemon")]
+#[doc(hidden)]
 pub mod domain;
 #[cfg(feature = "daemon")]
 #[doc(hidden)]

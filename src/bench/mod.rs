@@ -11,7 +11,9 @@ mod floor;
 pub mod http;
 mod load;
 mod measure;
+mod message;
 mod rig;
+mod round;
 mod servers;
 
 use std::path::PathBuf;
@@ -37,6 +39,8 @@ pub const SUITES: &[Suite] = &[
     Suite { name: "chain", unit: "dependent steps", run: chain::run },
     Suite { name: "effects", unit: "commits", run: effects::run },
     Suite { name: "blob", unit: "GiB, or commits", run: blob::run },
+    Suite { name: "round", unit: "reconciled commits", run: round::run },
+    Suite { name: "message", unit: "messages, or commits", run: message::run },
 ];
 
 /// What the user chose.

@@ -170,6 +170,11 @@ impl Branch {
         self.payload.settles.push(claim.into());
     }
 
+    /// Rests the branch's commit on a verified round, if this client is the one to send that.
+    pub fn evidence(&mut self, round: impl Into<Text>) {
+        self.payload.evidence = Some(round.into());
+    }
+
     /// Freezes the branch with `value` as its result. Any process can then build on it, or commit it.
     pub fn prepare<T>(self, value: T) -> Result<Tentative<T>, Error> {
         let mut tentative = self.into_tentative(value)?;

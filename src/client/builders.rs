@@ -28,6 +28,11 @@ impl Settings {
         Self(DomainCreate { single_owner, ..self.0 })
     }
 
+    /// Makes every commit need the evidence of a round in which this many sources vouched for it.
+    pub fn evidence_sources(self, evidence_sources: usize) -> Self {
+        Self(DomainCreate { evidence_sources, ..self.0 })
+    }
+
     pub fn invariant(mut self, invariant: Invariant) -> Self {
         self.0.invariants.push(invariant);
         self
@@ -107,6 +112,12 @@ impl Proposal {
 
     pub fn effect(mut self, effect: Effect) -> Self {
         self.0.effects.push(effect);
+        self
+    }
+
+    /// Rests the commit on a verified round, which must be for this key and payload.
+    pub fn evidence(mut self, round: impl Into<Text>) -> Self {
+        self.0.evidence = Some(round.into());
         self
     }
 

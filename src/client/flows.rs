@@ -15,6 +15,10 @@ impl Flow {
         Self(FlowRegister { flow: name.into(), ..FlowRegister::default() })
     }
 
+    pub fn name(&self) -> &str {
+        &self.0.flow
+    }
+
     /// Physical cores, each with all of its hardware threads.
     pub fn cores(self, cores: usize) -> Self {
         Self(FlowRegister { cores: Some(cores), ..self.0 })

@@ -25,17 +25,21 @@ mod daemon;
 mod domain;
 mod effects;
 mod error;
+mod executor;
 mod fence;
 mod flows;
 mod forecast;
 #[cfg(feature = "cuda")]
 mod gpu;
 mod link;
+mod messages;
 mod options;
 mod owner;
 mod payload;
 mod pending;
+mod reconcile;
 mod retry;
+mod rounds;
 mod tentative;
 mod transact;
 mod verdict;
@@ -48,12 +52,16 @@ pub use chain::{Chain, ChainEvent};
 pub use daemon::Client;
 pub use domain::Domain;
 pub use error::Error;
+pub use executor::{Executor, FlowWorker, Task};
 pub use flows::{Destination, Flow, PinnedThread};
 #[cfg(feature = "cuda")]
 pub use gpu::{Completion, DevicePending, DeviceWork, GpuBuffer, StaleBuffer};
+pub use messages::{Budget, Cause, Message, Received};
 pub use options::{Dialer, Options};
 pub use owner::Owner;
 pub use pending::Pending;
+pub use reconcile::{Attempt, Reconciled};
+pub use rounds::{Candidate, Round};
 pub use tentative::{Committed, Tentative};
 pub use verdict::{Committing, Verdict};
 pub use worker::{Settlement, Worker};
@@ -67,6 +75,12 @@ pub use crate::protocol::{
     InvariantKind, IoEngine, IoStatus, Isolation, KeyStatus, Memory, ObserverProgress, Outcome, OwnerInfo,
     Policy, Prefer, PrepareProgress, Progress, Receipt, RejectReason, Resource, Retry, Scanned, ShardStatus,
     Status, Text, Usage, Value, VerifyProgress, wire::Encoding,
+};
+#[doc(inline)]
+pub use crate::protocol::{
+    CandidateInfo, CandidateStatus, Change, Distinct, Elements, EventInfo, Handling, Manifest, Margin,
+    MessageInfo, MessageSent, Participant, Phase, Read, RoundInfo, RoundMode, RoundOpened, RoundOutcome,
+    RoundPolicy, RoundState, Split, Submitted, Tolerance, Write,
 };
 
 /// Rounds up, so that a short time never turns into none.

@@ -14,6 +14,7 @@ pub(super) struct Payload {
     effects: Vec<Effect>,
     effects_sent: usize,
     pub settles: Vec<Text>,
+    pub evidence: Option<Text>,
 }
 
 impl Payload {

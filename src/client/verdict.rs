@@ -75,6 +75,7 @@ impl<T> Committing<T> {
         request.domain = tentative.handle.domain.name.clone();
         request.branch = tentative.handle.id.clone();
         request.settles = mem::take(&mut tentative.payload.settles);
+        request.evidence = tentative.payload.evidence.take();
         let decision =
             owner.send(request, |request| &mut request.fence, OnLoss::Resend)?.committing(key.clone());
         tentative.handle.aborts_on_drop = false;

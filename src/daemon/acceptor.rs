@@ -15,7 +15,7 @@ use super::budget::{Budget, Share};
 use super::connection::{Caller, Connection};
 use super::mailbox::Message;
 use super::shared::Shared;
-use crate::domain::ConnectionId;
+use crate::domain::{ConnectionId, Peer};
 use crate::protocol::wire::{Encoding, Id, encode_reply};
 use crate::protocol::{Error, ErrorKind};
 
@@ -56,7 +56,9 @@ impl Acceptor {
     }
 
     fn admit(&mut self, socket: UnixStream) -> io::Result<()> {
-        let uid = getsockopt(&socket, sockopt::PeerCredentials)?.uid();
+        let credentials = getsockopt(&socket, sockopt::PeerCredentials)?;
+        let (uid, peer) =
+            (credentials.uid(), Peer { pid: credentials.pid().unsigned_abs(), accepted: ticks_since_boot() });
         let _seats = match self.seats_for(uid) {
             Ok(seats) => seats,
             Err(refusal) => {
@@ -66,7 +68,7 @@ impl Acceptor {
         };
         self.accepted += 1;
         let (connection, socket) = (ConnectionId(self.accepted), Arc::new(socket));
-        let caller = Caller { connection, uid, socket, accepted: ticks_since_boot(), _seats };
+        let caller = Caller { connection, uid, socket, peer, _seats };
         let shard =
             usize::try_from(self.accepted % self.shared.shards.len() as u64).expect("it is below a length");
         self.shared.shards[shard].send(Message::Adopt(Box::new(Connection::new(caller)), None));

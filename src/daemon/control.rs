@@ -11,7 +11,7 @@ use super::registry::Registry;
 use super::shared::Shared;
 use super::{DRAIN_WAIT, leases};
 use crate::delivery::Couriers;
-use crate::protocol::{DaemonRequest, Empty};
+use crate::protocol::DaemonRequest;
 
 pub struct Control {
     pub shared: Arc<Shared>,
@@ -59,9 +59,7 @@ impl Control {
                 let allowance_of = |uid| self.shared.config().allowance_of(uid);
                 self.flows.table().relocate(caller.uid, &params, allowance_of).map(Into::into)
             }
-            R::FlowRelease(params) => {
-                self.flows.table().release(caller.uid, &params).map(|()| Empty {}.into())
-            }
+            R::FlowRelease(params) => self.flows.release(caller.uid, &params),
             R::FlowList(_) => Ok(self.flows.table().list().into()),
             R::TopologyGet(_) => Ok(self.flows.table().topology().into()),
         };

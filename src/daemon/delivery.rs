@@ -5,14 +5,12 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use kernel_iface::process::ticks_since_boot;
-
 use super::budget::Budget;
 use super::connection::{Caller, Connection};
 use super::control::Control;
 use super::mailbox::{Mailbox, Message};
 use crate::client::{Dialer, Options};
-use crate::domain::ConnectionId;
+use crate::domain::{ConnectionId, Peer};
 
 /// Counts down, and the acceptor up.
 static NEXT_CONNECTION: AtomicU64 = AtomicU64::new(u64::MAX);
@@ -44,7 +42,7 @@ impl Dialer for Inside {
             connection: ConnectionId(NEXT_CONNECTION.fetch_sub(1, Relaxed)),
             uid: self.uid,
             socket: Arc::new(far),
-            accepted: ticks_since_boot(),
+            peer: Peer::default(),
             // The config bounds these, so that clients cannot crowd them out.
             _seats: std::array::from_fn(|_| Arc::<Budget>::default().share(0)),
         };

@@ -7,22 +7,28 @@ use std::thread;
 
 use kernel_iface::process::Peer;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::socket::{getsockopt, sockopt};
 use topology::Machine;
 
 use super::config::Config;
 use super::connection::Caller;
+use super::mailbox::Message;
+use super::shared::Shared;
 use crate::flows::FlowTable;
-use crate::protocol::{Answer, FlowRegister, Status};
+use crate::protocol::{Answer, Empty, FlowRegister, FlowRelease};
 
 #[derive(Clone)]
-pub struct Flows(Arc<Mutex<FlowTable>>);
+pub struct Flows {
+    table: Arc<Mutex<FlowTable>>,
+    shared: Arc<Shared>,
+}
 
 impl Flows {
-    pub fn start(data: &Path, machine: Machine, status: &Status) -> anyhow::Result<Self> {
+    pub fn start(data: &Path, machine: Machine, shared: &Arc<Shared>) -> anyhow::Result<Self> {
+        let status = &shared.status;
         let table = FlowTable::open(data, machine, status.shards.iter().map(|shard| shard.cpu).collect())?;
         let exits = table.as_fd().try_clone_to_owned()?;
-        let flows = Self(Arc::new(Mutex::new(table)));
+        let flows = Self { table: Arc::new(Mutex::new(table)), shared: shared.clone() };
+        flows.publish(&flows.table());
         let watched = flows.clone();
         thread::Builder::new().name("flows".into()).spawn(move || {
             loop {
@@ -36,19 +42,37 @@ impl Flows {
 
     /// Without the flows whose processes have ended, so that a name is free as soon as `wait` returns.
     pub fn table(&self) -> MutexGuard<'_, FlowTable> {
-        let mut table = self.0.lock().expect("a panic ends the process");
-        table.reap();
+        let mut table = self.table.lock().expect("a panic ends the process");
+        if table.reap() {
+            self.publish(&table);
+        }
         table
     }
 
     /// The NUMA node of the caller's flows, if they are all on one.
     pub fn node_of(&self, caller: &Caller) -> Option<usize> {
-        let pid = getsockopt(&*caller.socket, sockopt::PeerCredentials).ok()?.pid();
-        self.table().node_of(pid.unsigned_abs())
+        self.table().node_of(caller.peer.pid)
     }
 
     pub fn register(&self, caller: &Caller, params: &FlowRegister, config: &Config) -> Answer {
-        let peer = Peer::of(caller.socket.as_fd(), caller.accepted);
-        Ok(self.table().register(caller.uid, peer, params, &config.allowance_of(caller.uid))?.into())
+        let peer = Peer::of(caller.socket.as_fd(), caller.peer.accepted);
+        let mut table = self.table();
+        let flow = table.register(caller.uid, peer, params, &config.allowance_of(caller.uid))?;
+        self.publish(&table);
+        Ok(flow.into())
+    }
+
+    pub fn release(&self, uid: u32, params: &FlowRelease) -> Answer {
+        let mut table = self.table();
+        table.release(uid, params)?;
+        self.publish(&table);
+        Ok(Empty {}.into())
+    }
+
+    /// Under the table's lock and before any answer, so that every shard learns of each change, in order, before
+    /// a request that follows from it.
+    fn publish(&self, table: &FlowTable) {
+        let roster = Arc::new(table.roster());
+        self.shared.shards.iter().for_each(|shard| shard.send(Message::Roster(roster.clone())));
     }
 }

@@ -12,6 +12,7 @@ use kernel_iface::engine::Doorbell;
 use super::connection::{Caller, Connection, Response};
 use super::loading::Loaded;
 use super::tenant::StoredBlob;
+use crate::diffusion::Roster;
 use crate::domain::{Attachment, Call, Charter, ConnectionId};
 use crate::protocol::{DaemonRequest, DomainInfo, DomainRequest, Error, Reply};
 use crate::store::{self, DomainFiles, Location, Position, Segment};
@@ -62,6 +63,8 @@ pub enum Message {
         done: Sender<bool>,
     },
 
+    /// The flows have changed.
+    Roster(Arc<Roster>),
     /// Answered by a shard that is alive.
     Ping(Sender<()>),
     /// Takes up the config that has been reloaded.
@@ -84,6 +87,7 @@ pub enum Job {
     Recovery(Result<Box<Loaded>, store::Error>),
 }
 
+#[expect(clippy::large_enum_variant, reason = "few messages are ever queued")]
 pub enum ControlMessage {
     Request {
         caller: Arc<Caller>,

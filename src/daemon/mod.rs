@@ -77,7 +77,7 @@ pub fn serve(options: Options) -> anyhow::Result<()> {
     let host = Host { connections, cores: machine.core_count() as u64, disk_bytes: disk_size(&lock)? };
     let (shared, control_messages) =
         startup::start_shards(config.clone().for_host(&host), &data, &store, &lock)?;
-    let flows = Flows::start(&data, machine, &shared.status)?;
+    let flows = Flows::start(&data, machine, &shared)?;
     let registry = Registry::recover(store, shared.clone())?;
 
     let (io, address) = (&shared.status.io, listener.local_addr()?);

@@ -33,11 +33,21 @@ pub struct Charter {
     /// Indexes and generations start above these, which deleted domains have used.
     pub index_floor: u64,
     pub generation_floor: u64,
+    /// How many sources must vouch for each commit.
+    #[serde(default)]
+    pub evidence_sources: usize,
 }
 
 impl Charter {
     pub fn new(settings: DomainCreate, identity: Digest, creator: u32) -> Self {
-        let DomainCreate { domain: name, durability, isolation, single_owner, mut invariants } = settings;
+        let DomainCreate {
+            domain: name,
+            durability,
+            isolation,
+            single_owner,
+            mut invariants,
+            evidence_sources,
+        } = settings;
         invariants.sort_by(|left, right| left.name.cmp(&right.name));
         let (index_floor, generation_floor) = (0, 0);
         Self {
@@ -50,12 +60,14 @@ impl Charter {
             invariants,
             index_floor,
             generation_floor,
+            evidence_sources,
         }
     }
 
     pub fn has_settings_of(&self, other: &Self) -> bool {
         (self.durability, self.isolation, self.single_owner, &self.invariants)
             == (other.durability, other.isolation, other.single_owner, &other.invariants)
+            && self.evidence_sources == other.evidence_sources
     }
 
     /// These users have every capability, and they alone grant and delete.
@@ -71,6 +83,7 @@ impl Charter {
             isolation: self.isolation,
             single_owner: self.single_owner,
             invariants: self.invariants.clone(),
+            evidence_sources: self.evidence_sources,
             creator: self.creator,
             capabilities: ALL_CAPABILITIES.into(),
             shard: 0,
@@ -86,11 +99,20 @@ impl Charter {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnectionId(pub u64);
 
+/// The process that made a connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Peer {
+    pub pid: u32,
+    /// When the connection was accepted, in the kernel's ticks since boot.
+    pub accepted: u64,
+}
+
 /// Who asked. It comes back with the reply.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Call {
     pub connection: ConnectionId,
     pub uid: u32,
+    pub peer: Peer,
     pub id: Id,
     /// What the request counts for in its connection's window.
     pub request_bytes: usize,

@@ -15,17 +15,21 @@ mod journal;
 mod payload;
 mod record;
 mod requests;
+mod rounds;
 mod schedule;
 mod waits;
 
 pub use blobs::BlobFile;
-pub use context::{Call, Charter, ConnectionId, Limits, Now, ROOT_UID, Room};
+pub use context::{Call, Charter, ConnectionId, Limits, Now, Peer, ROOT_UID, Room};
 pub use digest::Digest;
 pub use facts::{Facts, Image};
 pub use journal::Batch;
 pub use record::{Malformed, Record};
 pub use requests::{Attachment, Errand};
 
+use std::sync::Arc;
+
+use crate::diffusion::{Diffusion, Roster};
 use crate::protocol::{Answer, Capability, Counters, DomainInfo, DomainRequest, Durability, Usage};
 use blobs::Blobs;
 use branches::Branches;
@@ -34,6 +38,7 @@ use digest::Secrets;
 use holds::Holds;
 use journal::Journal;
 use record::Event;
+use rounds::Rounds;
 use schedule::Schedule;
 use waits::{Topic, Waits};
 
@@ -45,6 +50,9 @@ pub struct Domain {
     schedule: Schedule,
     branches: Branches,
     blobs: Blobs,
+    rounds: Rounds,
+    diffusion: Diffusion,
+    roster: Arc<Roster>,
     waits: Waits,
     errands: Vec<(Call, Errand)>,
     secrets: Secrets,
@@ -71,6 +79,9 @@ impl Domain {
             schedule: Schedule::start(&facts.outbox, now),
             branches: Branches::new(secrets.next().short()),
             blobs: Blobs::default(),
+            rounds: Rounds::new(secrets.next().short()),
+            diffusion: Diffusion::new(secrets.next().short()),
+            roster: Arc::default(),
             waits: Waits::default(),
             errands: Vec::new(),
             published: journal.visible(),
@@ -100,6 +111,8 @@ impl Domain {
             self.waits.wake_claimant(&target);
         }
         self.expire_branches();
+        self.expire_rounds();
+        self.diffusion.expire(now.monotonic_ms);
         self.catch_up();
         self.waits.expire(now, self.published, self.branches.events.end());
         self.doom_blobs();
@@ -107,6 +120,7 @@ impl Domain {
         // Last, because a woken watcher must find the history that woke it.
         self.facts.forget(self.published, now);
         self.branches.events.trim();
+        self.rounds.forget(now);
     }
 
     /// When `tick` next has something to do, on the monotonic clock.
@@ -115,6 +129,8 @@ impl Domain {
             self.holds.next_deadline_ms(),
             self.schedule.next_deadline_ms(),
             self.branches.next_deadline_ms(),
+            self.rounds.next_deadline_ms(),
+            self.diffusion.next_deadline_ms(),
             self.waits.next_deadline_ms(),
             self.blobs.next_deadline_ms(),
             self.facts.history.next_deadline_ms(self.published),
@@ -129,6 +145,7 @@ impl Domain {
             self.waits.wake(&Topic::Role(role));
         }
         self.abandon_branches(connection);
+        self.diffusion.disconnect(connection.0);
         self.catch_up();
     }
 
@@ -213,7 +230,8 @@ impl Domain {
 
     /// What counts against the daemon's memory: what the domain's quota counts, and what expires by itself.
     pub fn footprint_bytes(&self) -> u64 {
-        self.facts.memory_bytes() + self.facts.history.bytes() + self.branches.bytes()
+        let passing = self.branches.bytes() + self.rounds.bytes() + self.diffusion.bytes();
+        self.facts.memory_bytes() + self.facts.history.bytes() + passing
     }
 
     pub fn blob_bytes(&self) -> u64 {
@@ -243,6 +261,7 @@ impl Domain {
                 self.publish();
             }
             self.note_mentions();
+            self.spread_news();
             let Some((call, request)) = self.waits.resume_next(self.now) else { return };
             self.dispatch(call, request);
         }

@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Digest;
+use super::facts::Sealed;
 use crate::protocol::{Capability, CommitInfo, CommitStatus, Durability, Outcome, Policy, Text, Value};
 
 const LENGTH_BYTES: usize = 4;
@@ -74,12 +75,15 @@ pub struct Commit {
 }
 
 /// What was validated against the state just below the commit's index.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Witness {
     /// The index that a branch read. A proposal names a version for each read instead.
     pub snapshot: Option<u64>,
     pub reads: usize,
     pub ranges: usize,
+    /// The outcome of the round that it rested on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub evidence: Option<Sealed>,
 }
 
 #[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ use super::{Call, ConnectionId, Now};
 use crate::protocol::{
     BranchStatus, BranchWatch, DomainRequest, EffectClaim, OwnerAcquire, StateWatch, Text,
 };
+use crate::protocol::{MessageReceive, MessageSend, MessageStatus, RoundStatus};
 
 #[derive(Clone, Hash)]
 pub enum Waiting {
@@ -15,6 +16,10 @@ pub enum Waiting {
     /// With what its cursor starts with: the rest is a position.
     BranchEvents(BranchWatch, Text),
     Claim(EffectClaim),
+    RoundEnd(RoundStatus, u64),
+    Mail(MessageReceive),
+    Room(Box<MessageSend>),
+    Quiescence(MessageStatus),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -24,6 +29,11 @@ pub enum Topic {
     BranchEnd(u64),
     BranchEvents(Text),
     Target(Text),
+    RoundEnd(u64),
+    Mail(Text),
+    /// In a mailbox, for a control message or an ordinary one.
+    Room(Text, bool),
+    Quiescence(u64),
 }
 
 impl Waiting {
@@ -34,6 +44,10 @@ impl Waiting {
             Self::BranchEnd(_, serial) => Topic::BranchEnd(*serial),
             Self::BranchEvents(watch, _) => Topic::BranchEvents(watch.prefix.clone()),
             Self::Claim(claim) => Topic::Target(claim.target.clone()),
+            Self::RoundEnd(_, serial) => Topic::RoundEnd(*serial),
+            Self::Mail(receive) => Topic::Mail(receive.flow.clone()),
+            Self::Room(send) => Topic::Room(send.to.clone(), send.control),
+            Self::Quiescence(status) => Topic::Quiescence(status.event),
         }
     }
 
@@ -43,7 +57,11 @@ impl Waiting {
             | Self::State(StateWatch { wait_ms, .. })
             | Self::BranchEnd(BranchStatus { wait_ms, .. }, _)
             | Self::BranchEvents(BranchWatch { wait_ms, .. }, _)
+            | Self::RoundEnd(RoundStatus { wait_ms, .. }, _)
+            | Self::Mail(MessageReceive { wait_ms, .. })
+            | Self::Quiescence(MessageStatus { wait_ms, .. })
             | Self::Claim(EffectClaim { wait_ms, .. }) => wait_ms,
+            Self::Room(send) => &mut send.wait_ms,
         }
     }
 
@@ -52,7 +70,7 @@ impl Waiting {
         match self {
             Self::State(watch) => watch.after_index = watch.after_index.max(position),
             Self::BranchEvents(watch, stem) => watch.cursor = Some(format!("{stem}{position}").into()),
-            Self::Acquire(..) | Self::BranchEnd(..) | Self::Claim(_) => {}
+            _ => {}
         }
     }
 
@@ -63,6 +81,10 @@ impl Waiting {
             Self::BranchEnd(params, _) => params.into(),
             Self::BranchEvents(params, _) => params.into(),
             Self::Claim(params) => params.into(),
+            Self::RoundEnd(params, _) => params.into(),
+            Self::Mail(params) => params.into(),
+            Self::Room(params) => (*params).into(),
+            Self::Quiescence(params) => params.into(),
         }
     }
 }
@@ -119,7 +141,12 @@ impl Waits {
 
     /// Wakes only the claim that has waited longest. Once served, it wakes the next if effects are left.
     pub fn wake_claimant(&mut self, target: &Text) {
-        if let Some(&number) = self.by_topic.get(&Topic::Target(target.clone())).and_then(BTreeSet::first) {
+        self.wake_first(&Topic::Target(target.clone()));
+    }
+
+    /// Wakes only the call that has waited longest.
+    pub fn wake_first(&mut self, topic: &Topic) {
+        if let Some(&number) = self.by_topic.get(topic).and_then(BTreeSet::first) {
             let wait = self.remove(number);
             self.woken.push_back(wait);
         }
@@ -212,7 +239,7 @@ impl Waits {
         match topic {
             Topic::State(prefix) => Some((&mut self.state_prefixes.0, prefix.len())),
             Topic::BranchEvents(prefix) => Some((&mut self.branch_prefixes.0, prefix.len())),
-            Topic::Role(_) | Topic::BranchEnd(_) | Topic::Target(_) => None,
+            _ => None,
         }
     }
 }

@@ -15,6 +15,7 @@ use super::choose::{Floor, Holdings};
 use super::flow::{Flow, Grant};
 use super::ledger::Ledger;
 use super::{exclusive, pin};
+use crate::diffusion::{Member, Roster};
 use crate::protocol::{Flows, Text, Topology};
 
 pub struct FlowTable {
@@ -63,8 +64,9 @@ impl FlowTable {
         Ok(table)
     }
 
-    /// Ends the flows whose processes have ended.
-    pub fn reap(&mut self) {
+    /// Ends the flows whose processes have ended, and says whether there were any.
+    pub fn reap(&mut self) -> bool {
+        let before = self.flows.len();
         let mut events = [EpollEvent::empty(); 64];
         while let Ok(count @ 1..) = self.exits.wait(&mut events, EpollTimeout::ZERO) {
             let pids: BTreeSet<u64> = events[..count].iter().map(EpollEvent::data).collect();
@@ -76,6 +78,17 @@ impl FlowTable {
                 self.bury(&grant);
             }
         }
+        self.flows.len() < before
+    }
+
+    pub fn roster(&self) -> Roster {
+        let member = |grant: &Grant| Member {
+            generation: grant.generation,
+            uid: grant.uid,
+            process: (grant.process.id, grant.process.started),
+            thread: grant.thread.map(|thread| (thread.task.id, thread.task.started)),
+        };
+        self.flows.iter().map(|(name, flow)| (name.clone(), member(&flow.grant))).collect()
     }
 
     pub fn holdings(&self, uid: u32) -> Holdings {

@@ -19,6 +19,7 @@ params! {
         writes: Vec<Write>,
         effects: Vec<Effect>,
         settles: Vec<Text>,
+        evidence: Option<Text>,
     };
     BranchAbort { domain: Text, branch: Text };
     BranchStatus { domain: Text, branch: Text } optional { wait_ms: u64 };
@@ -118,6 +119,7 @@ impl Validate for BranchCommit {
     fn validate(&self) -> Result<(), Error> {
         self.key().validate()?;
         check_label("fence", &self.fence)?;
+        self.evidence.iter().try_for_each(|round| check_label("evidence", round))?;
         check_payload(&self.writes, &self.effects)?;
         check_count("settles", self.settles.len())?;
         self.settles.iter().try_for_each(|claim| check_label("claim", claim))

@@ -24,6 +24,7 @@ params! {
         effects: Vec<Effect>,
         after: Vec<CommitKey>,
         settles: Vec<Text>,
+        evidence: Option<Text>,
     };
     CommitQuery { domain: Text, op: Text } optional { namespace: Text, schema: Text, epoch: u64 };
     CommitAbort { domain: Text, fence: Text, op: Text } optional { namespace: Text, schema: Text, epoch: u64 };
@@ -74,6 +75,7 @@ macro_rules! commit_key_of {
 }
 
 commit_key_of!(CommitPropose, CommitQuery, CommitAbort, super::BranchCommit);
+commit_key_of!(super::RoundOpen, super::RoundEvidence);
 
 /// One key's part in a commit.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -64,6 +64,7 @@ params! {
         isolation: Isolation,
         single_owner: bool,
         invariants: Vec<Invariant>,
+        evidence_sources: usize,
     };
     DomainList {} optional { after: Option<Text> };
     DomainGrant { domain: Text, uid: u32, capabilities: Vec<Capability> } optional { targets: Option<Vec<Text>> };
@@ -87,6 +88,8 @@ results! {
         isolation: Isolation,
         single_owner: bool,
         invariants: Vec<Invariant>,
+        /// Each commit needs the evidence of a round with this many sources.
+        evidence_sources: usize,
         creator: u32,
         /// What the caller may do here.
         capabilities: Vec<Capability>,
@@ -157,6 +160,7 @@ impl Validate for DomainCreate {
         check_name("domain", &self.domain)?;
         check_size("invariants", self.invariants.len(), INVARIANTS_MAX, "items")?;
         check_list("invariants", &self.invariants)?;
+        check_size("evidence_sources", self.evidence_sources, super::SOURCES_MAX, "sources")?;
         let mut names = BTreeSet::new();
         match self.invariants.iter().find(|invariant| !names.insert(&invariant.name)) {
             Some(twice) => Err(Invalid.because(format_args!("two invariants are named {}", twice.name))),

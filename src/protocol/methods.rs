@@ -125,6 +125,17 @@ protocol! {
         "buffer.attach" => BufferAttach -> Empty,
         "blob.store" => BlobStore -> Blob,
         "blob.open" => BlobOpen -> BlobOpened,
+        "message.open" => MessageOpen -> EventOpened,
+        "message.send" => MessageSend -> MessageSent,
+        "message.receive" => MessageReceive -> Mail,
+        "message.ack" => MessageAck -> Empty,
+        "message.status" => MessageStatus -> EventInfo,
+        "round.open" => RoundOpen -> RoundOpened,
+        "round.submit" => RoundSubmit -> Submitted,
+        "round.status" => RoundStatus -> RoundInfo,
+        "round.cancel" => RoundCancel -> Empty,
+        "round.evidence" => RoundEvidence -> Evidence,
+        "round.split" => RoundSplit -> Split,
     }
 }
 
@@ -181,6 +192,15 @@ replies! {
     BufferInfo,
     Blob,
     BlobOpened,
+    EventOpened,
+    MessageSent,
+    Mail with messages,
+    EventInfo,
+    RoundOpened with entries,
+    Submitted,
+    RoundInfo with writes,
+    Evidence,
+    Split with shards,
 }
 
 /// What the daemon says to a request.

@@ -33,7 +33,8 @@ impl Core {
         let message = json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).to_string();
         let (id, request) = decode_request(Encoding::Json, message.as_bytes());
         let Request::Domain(request) = request.unwrap() else { panic!("{method} names no domain") };
-        let call = Call { connection: ConnectionId(1), uid: 0, id, request_bytes: 0 };
+        let call =
+            Call { connection: ConnectionId(1), uid: 0, peer: Default::default(), id, request_bytes: 0 };
         self.domain.handle(call, request, self.now);
     }
 

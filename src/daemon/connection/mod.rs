@@ -13,7 +13,7 @@ use kernel_iface::engine::{Operation, Receive, Send, has_hung_up};
 pub use output::Response;
 
 use super::budget::Share;
-use crate::domain::{Call, ConnectionId};
+use crate::domain::{Call, ConnectionId, Peer};
 use crate::protocol::{DaemonRequest, DomainRequest, Error, Request};
 use input::{Incoming, Input};
 use output::{DESCRIPTOR_BYTES, Output};
@@ -31,8 +31,7 @@ pub struct Caller {
     pub connection: ConnectionId,
     pub uid: u32,
     pub socket: Arc<UnixStream>,
-    /// In the kernel's ticks since boot.
-    pub accepted: u64,
+    pub peer: Peer,
     /// Its places among the connections that the daemon allows, and among its user's.
     pub _seats: [Share; 2],
 }
@@ -75,10 +74,8 @@ impl Connection {
         }
         self.unanswered += 1;
         self.unanswered_bytes += bytes;
-        Some((
-            Call { connection: self.caller.connection, uid: self.caller.uid, id, request_bytes: bytes },
-            request,
-        ))
+        let Caller { connection, uid, peer, .. } = *self.caller;
+        Some((Call { connection, uid, peer, id, request_bytes: bytes }, request))
     }
 
     pub fn may_have_request(&self) -> bool {
@@ -88,8 +85,19 @@ impl Connection {
 
     /// Notes that another shard will answer `call`, and that unread replies cannot hold that shard back.
     pub fn forward(&mut self, call: &mut Call, request: &DomainRequest) {
-        use DomainRequest::{BranchBegin, BranchGet, BranchScan, StateGet, StateScan};
-        if matches!(request, StateGet(_) | StateScan(_) | BranchBegin(_) | BranchGet(_) | BranchScan(_)) {
+        use DomainRequest::{
+            BranchBegin, BranchGet, BranchScan, MessageReceive, RoundStatus, StateGet, StateScan,
+        };
+        if matches!(
+            request,
+            StateGet(_)
+                | StateScan(_)
+                | BranchBegin(_)
+                | BranchGet(_)
+                | BranchScan(_)
+                | MessageReceive(_)
+                | RoundStatus(_)
+        ) {
             call.request_bytes += FORWARDED_READ_BYTES;
             self.unanswered_bytes += FORWARDED_READ_BYTES;
         }

@@ -36,7 +36,14 @@ pub struct Shard {
 impl Shard {
     pub fn new(shard: usize, engine: Box<dyn Engine>, inbox: Inbox, shared: Arc<Shared>) -> Self {
         let mut clock = Clock::start();
-        let env = Env { engine, config: shared.config(), shared, shard, now: clock.read(Duration::ZERO) };
+        let env = Env {
+            engine,
+            config: shared.config(),
+            roster: Arc::default(),
+            shared,
+            shard,
+            now: clock.read(Duration::ZERO),
+        };
         Self {
             env,
             inbox,
@@ -156,6 +163,10 @@ impl Shard {
                 _ = done.send(number.is_some_and(|number| tenants.touch(number).is_current(&attachment)));
             }
             Message::Ping(done) => _ = done.send(()),
+            Message::Roster(roster) => {
+                env.roster = roster;
+                tenants.change_each(|tenant| tenant.follow_roster(env));
+            }
             Message::Reconfigure(done) => {
                 env.config = env.shared.config();
                 tenants.change_each(|tenant| tenant.reconfigure(env));

@@ -5,6 +5,7 @@ use kernel_iface::engine::{Engine, Operation};
 use crate::daemon::config::Config;
 use crate::daemon::mailbox::{Job, Message};
 use crate::daemon::shared::Shared;
+use crate::diffusion::Roster;
 use crate::domain::Now;
 use crate::pool::Pool;
 
@@ -15,6 +16,7 @@ pub struct Env {
     pub engine: Box<dyn Engine>,
     pub shared: Arc<Shared>,
     pub config: Arc<Config>,
+    pub roster: Arc<Roster>,
     pub shard: usize,
     /// As of the start of this turn.
     pub now: Now,

@@ -129,6 +129,12 @@ impl Tenant {
         }
     }
 
+    /// Returns whether that may have given it work.
+    pub fn follow_roster(&mut self, env: &Env) -> bool {
+        let State::Serving(service) = &mut self.state else { return false };
+        service.domain.set_roster(env.roster.clone(), env.now)
+    }
+
     pub fn is_current(&self, attachment: &Attachment) -> bool {
         matches!(&self.state, State::Serving(service) if service.domain.is_attachment_current(attachment))
     }

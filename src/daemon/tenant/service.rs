@@ -43,6 +43,7 @@ impl Service {
     pub fn start(number: u64, loaded: Loaded, env: &Env) -> Self {
         let Recovered { files, facts, log, checkpoint_bytes, checkpointed_length } = loaded.recovered;
         let mut domain = Domain::start(facts, env.config.domain, random(), env.now);
+        domain.set_roster(env.roster.clone(), env.now);
         let blobs = Blobs::start(loaded.blobs, &mut domain, env);
         Self {
             account: Account::open(&domain, files.bytes(), env),

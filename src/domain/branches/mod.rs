@@ -40,11 +40,14 @@ pub struct Committer {
     pub call: Call,
     pub fence: Text,
     pub settles: Vec<Text>,
+    pub evidence: Option<Text>,
+    /// What that adds to the record.
+    pub evidence_bytes: u64,
 }
 
 impl Committer {
     fn log_bytes(&self) -> u64 {
-        record_bytes(&[], &[], self.settles.len())
+        record_bytes(&[], &[], self.settles.len()) + self.evidence_bytes
     }
 }
 

@@ -58,7 +58,12 @@ impl View {
     }
 
     pub fn witness(&self) -> Witness {
-        Witness { snapshot: Some(self.snapshot), reads: self.reads.len(), ranges: self.intervals.len() }
+        Witness {
+            snapshot: Some(self.snapshot),
+            reads: self.reads.len(),
+            ranges: self.intervals.len(),
+            evidence: None,
+        }
     }
 
     pub fn get(&mut self, ground: Ground, draft: &Draft, key: Text) -> Result<BranchEntry, Error> {

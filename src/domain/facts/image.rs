@@ -6,6 +6,7 @@ use std::sync::Arc;
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
+use super::evidence::{Place, Sealed};
 use super::ledger::{Entry, Page};
 use super::state::Cell;
 use super::{Facts, NO_BRANCH, Outbox, Roles, Unsettled};
@@ -32,6 +33,7 @@ enum Part {
     },
     Effect(EffectId, Unsettled),
     Contested(EffectId, u32),
+    Evidence(Place, Sealed),
 }
 
 /// Shares nearly all its memory with the domain, which goes on changing without disturbing it.
@@ -44,6 +46,7 @@ pub struct Image {
     cells: OrdMap<Text, Cell>,
     epochs: Vec<(Text, u64, Vec<Arc<Page>>)>,
     outbox: Outbox,
+    evidence: OrdMap<Place, Sealed>,
 }
 
 impl Image {
@@ -84,8 +87,10 @@ impl Image {
         });
         let effects = self.outbox.after(None).map(|(id, effect)| Part::Effect(id, effect.clone()));
         let contested = self.outbox.contested.iter().map(|(id, winner)| Part::Contested(*id, *winner));
+        let evidence =
+            self.evidence.iter().map(|(place, sealed)| Part::Evidence(place.clone(), sealed.clone()));
         let head = [Part::Index(self.index)].into_iter().chain(roles).chain(grants).chain(retired);
-        head.chain(keys).chain(decisions).chain(effects).chain(contested)
+        head.chain(keys).chain(decisions).chain(effects).chain(contested).chain(evidence)
     }
 }
 
@@ -100,6 +105,7 @@ impl Facts {
             cells: if is_stored { self.state.cells() } else { OrdMap::new() },
             epochs: if is_stored { self.ledger.pages() } else { Vec::new() },
             outbox: self.outbox.clone(),
+            evidence: if is_stored { self.evidence.outcomes.clone() } else { OrdMap::new() },
         }
     }
 
@@ -129,6 +135,7 @@ impl Facts {
                 };
                 self.ledger.restore((namespace, epoch), total, Page { entries: entries.to_vec(), sums })?;
             }
+            Part::Evidence(place, sealed) => self.evidence.insert(place, sealed),
             Part::Effect(id, effect) => self.outbox.insert(id, effect),
             Part::Contested(id, winner) => _ = self.outbox.contested.insert(id, winner),
         }

@@ -1,5 +1,6 @@
 //! All that a domain's records build. [`Facts::apply`] is the one function that changes it.
 
+mod evidence;
 mod history;
 mod image;
 mod invariants;
@@ -11,6 +12,7 @@ mod state;
 
 use std::collections::BTreeMap;
 
+pub use evidence::{Sealed, seal, sealed_bytes};
 pub use image::Image;
 pub use ledger::{DECISION_BYTES, Prior};
 pub use mentions::Mention;
@@ -22,6 +24,7 @@ use super::context::ALL_CAPABILITIES;
 use super::record::{Commit, Event, Grant, Malformed, Record};
 use super::{Charter, Now};
 use crate::protocol::{BlobDigest, Capability, Text, Usage};
+use evidence::Archive;
 use history::History;
 use invariants::Invariants;
 use ledger::Ledger;
@@ -39,6 +42,7 @@ pub struct Facts {
     /// By user, each with the index of its record.
     pub(super) grants: BTreeMap<u32, (u64, Grant)>,
     pub(super) outbox: Outbox,
+    pub(super) evidence: Archive,
 }
 
 impl Facts {
@@ -52,6 +56,7 @@ impl Facts {
             roles: Roles::default(),
             grants: BTreeMap::new(),
             outbox: Outbox::default(),
+            evidence: Archive::default(),
             charter,
         }
     }
@@ -117,8 +122,11 @@ impl Facts {
         let Record { index, unix_ms, event } = record;
         self.index = index;
         match event {
-            Event::Commit(ruling, Commit { payload_digest, writes, sums, effects, settles, .. }) => {
+            Event::Commit(ruling, Commit { payload_digest, witness, writes, sums, effects, settles, .. }) => {
                 self.ledger.insert(&ruling, index, Some(payload_digest), &sums);
+                if let Some(sealed) = witness.evidence {
+                    self.evidence.insert((ruling.namespace, ruling.epoch, ruling.key_digest), sealed);
+                }
                 for (key, value) in writes {
                     self.history.push(index, key.clone(), value.clone(), now);
                     self.invariants.update(&self.state, &key, value.as_ref());
@@ -129,7 +137,10 @@ impl Facts {
             }
             Event::Abort(ruling) => self.ledger.insert(&ruling, index, None, &[]),
             Event::Owner(number, role) => self.roles.set(number, role)?,
-            Event::Retire { namespace, through } => self.ledger.retire(namespace, through),
+            Event::Retire { namespace, through } => {
+                self.evidence.retire(&namespace, through);
+                self.ledger.retire(namespace, through);
+            }
             Event::Grant(uid, grant) if grant.capabilities.is_empty() => _ = self.grants.remove(&uid),
             Event::Grant(uid, grant) => _ = self.grants.insert(uid, (index, grant)),
             Event::Claim(effects) => effects.into_iter().try_for_each(|effect| self.outbox.claim(effect))?,
@@ -195,6 +206,10 @@ impl Facts {
     }
 
     pub(super) fn memory_bytes(&self) -> u64 {
-        self.state.bytes() + self.ledger.bytes() + self.outbox.bytes() + self.roles.bytes()
+        self.state.bytes()
+            + self.ledger.bytes()
+            + self.outbox.bytes()
+            + self.roles.bytes()
+            + self.evidence.bytes
     }
 }

@@ -6,6 +6,7 @@ use super::branch_work::require_own;
 use super::{Handled, Step};
 use crate::domain::branches::{Binding, Committer, Found, Standing};
 use crate::domain::payload::{Payload, Proposed};
+use crate::domain::record::Witness;
 use crate::domain::{Call, Digest, Domain};
 use crate::protocol::ErrorKind::BadState;
 use crate::protocol::{BranchCommit, BranchState, CommitKey, Decision, Error, Receipt};
@@ -13,7 +14,7 @@ use crate::protocol::{BranchCommit, BranchState, CommitKey, Decision, Error, Rec
 impl Domain {
     pub(super) fn commit_branch(&mut self, call: &Call, params: BranchCommit) -> Handled {
         let key = params.key();
-        let BranchCommit { branch: id, fence, writes, effects, settles, .. } = params;
+        let BranchCommit { branch: id, fence, writes, effects, settles, evidence, .. } = params;
         let last = self.payload(writes, effects)?;
         if let Err(refusal) = self.require_scope(call.uid, &settles) {
             return self.decision(refusal);
@@ -35,7 +36,9 @@ impl Domain {
         }
         self.branches.update(serial, |branch| branch.used_ms = self.now.monotonic_ms);
 
-        let mut due = VecDeque::from([(serial, Committer { call: call.clone(), fence, settles })]);
+        let evidence_bytes = self.rounds.log_bytes(evidence.as_deref());
+        let committer = Committer { call: call.clone(), fence, settles, evidence, evidence_bytes };
+        let mut due = VecDeque::from([(serial, committer)]);
         while let Some((serial, committer)) = due.pop_front() {
             self.try_commit(serial, committer, &mut due);
         }
@@ -84,12 +87,16 @@ impl Domain {
 
     /// `Ok(None)` while a parent is undecided. What can never pass is refused without waiting for it.
     fn decide_branch(&mut self, serial: u64, committer: &Committer) -> Result<Option<Receipt>, Decision> {
-        let Committer { call, fence, settles } = committer;
+        let Committer { call, fence, settles, evidence, .. } = committer;
         let branch = self.branches.live(serial);
         let (proposed, payload) =
             branch.proposed.as_ref().zip(branch.frozen.as_deref()).expect("it is bound");
         self.require_scope(call.uid, settles)?;
         let ruling = self.admit(call.uid, fence, proposed, payload)?;
+        let seen =
+            |key: &str| self.facts.state.at(key, branch.view.snapshot).map_or(0, |(version, _)| version);
+        let accepted =
+            self.check_evidence(evidence.as_deref(), proposed, |input| seen(&input.key) != input.version)?;
         if branch.undecided_parents > 0 {
             return Ok(None);
         }
@@ -97,9 +104,9 @@ impl Domain {
             Some(Found::Ended(ended)) => ended.index().unwrap_or(0),
             _ => 0,
         };
+        let witness = Witness { evidence: self.check_inputs(accepted)?, ..branch.view.witness() };
         branch.view.validate(&self.facts, &payload.writes, index_of)?;
-        self.commit(ruling, proposed.payload_digest, payload.clone(), settles, branch.view.witness(), serial)
-            .map(Some)
+        self.commit(ruling, proposed.payload_digest, payload.clone(), settles, witness, serial).map(Some)
     }
 
     fn finish_committed(&mut self, serial: u64, decision: &Decision, due: &mut VecDeque<(u64, Committer)>) {

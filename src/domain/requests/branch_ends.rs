@@ -72,6 +72,7 @@ impl Domain {
     /// Returns its children.
     fn discard(&mut self, serial: u64, state: BranchState, decision: &Decision) -> Vec<u64> {
         self.counters.0.branches_wasted += 1;
+        self.diffusion.withdraw_branch(serial);
         let branch = self.end_branch(serial, state, decision);
         if let Some(payload) = branch.frozen.filter(|_| branch.standing.is_announced) {
             self.tell_watchers(serial, BranchEventKind::Invalidated, &payload, None);

@@ -102,12 +102,7 @@ impl Domain {
                  or raise `domain.branch_bytes_per_user` in the config"
             )));
         }
-        if self.footprint_bytes() + bytes > self.room.footprint_bytes {
-            return Err(Limit.because(
-                "the daemon has no more memory for this domain; raise `memory_bytes` in the config",
-            ));
-        }
-        Ok(())
+        self.check_footprint(bytes)
     }
 
     fn allows_one_key(&self) -> bool {

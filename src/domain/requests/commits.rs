@@ -1,7 +1,9 @@
 //! `commit.*` and `epoch.retire`, and the checks that every commit passes, in the protocol's order.
 
+use super::rounds::Accepted;
 use super::{CONTROL_RECORD_BYTES, Errand, Handled, Step};
 use crate::domain::facts::{DECISION_BYTES, Interval, NO_BRANCH, Prior, entry_bytes, unsettled_bytes};
+use crate::domain::facts::{Sealed, sealed_bytes};
 use crate::domain::payload::{self, Payload, Proposed};
 use crate::domain::record::{Commit, Event, Ruling, Witness};
 use crate::domain::{Call, Digest, Domain};
@@ -17,14 +19,20 @@ pub(super) fn rejected(reason: RejectReason, detail: impl ToString) -> Decision 
 impl Domain {
     pub(super) fn propose(&mut self, call: &Call, params: CommitPropose) -> Handled {
         let key = params.key();
-        let CommitPropose { fence, reads, ranges, writes, effects, after, settles, .. } = params;
+        let CommitPropose { fence, reads, ranges, writes, effects, after, settles, evidence, .. } = params;
         let payload = self.payload(writes, effects)?;
         let proposed = Proposed::new(key, &payload);
-        let witness = Witness { snapshot: None, reads: reads.len(), ranges: ranges.len() };
+        let mut witness =
+            Witness { snapshot: None, reads: reads.len(), ranges: ranges.len(), evidence: None };
         let decide = || {
             self.require_scope(call.uid, &settles)?;
             let ruling = self.admit(call.uid, &fence, &proposed, &payload)?;
+            let contradicts = |input: &Read| {
+                reads.iter().any(|read| read.key == input.key && read.version != input.version)
+            };
+            let accepted = self.check_evidence(evidence.as_deref(), &proposed, contradicts)?;
             self.check_dependencies(after)?;
+            witness.evidence = self.check_inputs(accepted)?;
             self.check_reads(reads)?;
             self.check_ranges(ranges)?;
             self.commit(ruling, proposed.payload_digest, payload, &settles, witness, NO_BRANCH)
@@ -104,6 +112,11 @@ impl Domain {
         if missing.is_empty() { Ok(()) } else { Err(Decision::MissingDependencies { missing }) }
     }
 
+    /// A round's inputs guard the commit that rests on it. Verified is not committed.
+    pub(super) fn check_inputs(&self, accepted: Option<Accepted>) -> Result<Option<Sealed>, Decision> {
+        accepted.map(|Accepted { sealed, reads }| self.check_reads(reads).map(|()| sealed)).transpose()
+    }
+
     fn check_reads(&self, reads: Vec<Read>) -> Result<(), Decision> {
         for Read { key, version: expected } in reads {
             let found = self.facts.state.latest(&key).map_or(0, |(version, _)| version);
@@ -145,15 +158,14 @@ impl Domain {
     ) -> Result<Receipt, Decision> {
         let settles = self.current_claims(settles)?;
         self.resolve_blobs(&mut payload)?;
-        let log_bytes = payload::record_bytes(&payload.writes, &payload.effects, settles.len());
+        let evidence_bytes = witness.evidence.as_ref().map_or(0, sealed_bytes);
+        let log_bytes =
+            payload::record_bytes(&payload.writes, &payload.effects, settles.len()) + evidence_bytes;
         let mut sums = Vec::new();
-        let writes = payload.writes.into_iter().map(|write| self.resolve_write(write, &mut sums));
-        let writes = writes.collect::<Result<Vec<_>, _>>()?;
-        let broken = |detail| rejected(RejectReason::Invariant, detail);
-        self.facts.invariants.check(&self.facts.state, &writes).map_err(broken)?;
+        let writes = self.resolve_writes(payload.writes, &mut sums)?;
         self.check_log_room(if self.logs_commits() { log_bytes } else { CONTROL_RECORD_BYTES })?;
         self.check_backlog(payload.effects.len(), settles.len())?;
-        self.check_memory(&writes, &payload.effects, self.unsettled_bytes_of(&settles))?;
+        self.check_memory(&writes, &payload.effects, evidence_bytes, self.unsettled_bytes_of(&settles))?;
 
         let (identity, durability) = (self.charter().identity, ruling.durability);
         let intent = |effect| payload::intent(identity, ruling.key_digest, effect);
@@ -177,6 +189,19 @@ impl Domain {
         }
         self.counters.0.commits += 1;
         Ok(Receipt { index, durability, sums: sums.into_iter().collect(), effect_keys })
+    }
+
+    /// What each key becomes, if the arithmetic and the invariants allow it.
+    pub(super) fn resolve_writes(
+        &self,
+        writes: Vec<Write>,
+        sums: &mut Vec<(Text, i64)>,
+    ) -> Result<Vec<(Text, Option<Value>)>, Decision> {
+        let writes = writes.into_iter().map(|write| self.resolve_write(write, sums));
+        let writes = writes.collect::<Result<Vec<_>, _>>()?;
+        let broken = |detail| rejected(RejectReason::Invariant, detail);
+        self.facts.invariants.check(&self.facts.state, &writes).map_err(broken)?;
+        Ok(writes)
     }
 
     fn resolve_write(
@@ -212,6 +237,7 @@ impl Domain {
         &self,
         writes: &[(Text, Option<Value>)],
         effects: &[Effect],
+        evidence_bytes: u64,
         settled_bytes: u64,
     ) -> Result<(), Decision> {
         if !self.facts.ledger.has_room() {
@@ -223,7 +249,7 @@ impl Domain {
         let queued = effects.iter().map(|effect| {
             unsettled_bytes(&effect.name, &effect.target, effect.order.as_deref(), &effect.payload)
         });
-        let taken = DECISION_BYTES + written.sum::<u64>() + queued.sum::<u64>();
+        let taken = DECISION_BYTES + evidence_bytes + written.sum::<u64>() + queued.sum::<u64>();
         if self.memory_shortage(taken).is_none() {
             return Ok(());
         }
@@ -281,7 +307,7 @@ impl Domain {
         }
         let ruling = self.ruling(call.uid, &params.fence, key, key_digest).and_then(|ruling| {
             self.check_log_room(CONTROL_RECORD_BYTES)?;
-            self.check_memory(&[], &[], 0).map(|()| ruling)
+            self.check_memory(&[], &[], 0, 0).map(|()| ruling)
         });
         let status = match ruling {
             Ok(ruling) => KeyStatus::Aborted { index: self.append(Event::Abort(ruling), NO_BRANCH) },

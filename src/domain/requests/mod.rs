@@ -7,8 +7,10 @@ mod branch_ends;
 mod branch_work;
 mod commits;
 mod effects;
+mod messages;
 mod owners;
 mod reads;
+mod rounds;
 
 pub use blobs::Attachment;
 
@@ -98,6 +100,17 @@ impl Domain {
             R::BufferAttach(params) => self.attach_buffer(&call, params),
             R::BlobStore(params) => self.store_blob(&call, params),
             R::BlobOpen(params) => self.open_blob(&call, &params),
+            R::MessageOpen(params) => self.open_event(&call, &params),
+            R::MessageSend(params) => self.send_message(&call, params),
+            R::MessageReceive(params) => self.receive_messages(&call, params),
+            R::MessageAck(params) => self.ack_messages(&call, &params),
+            R::MessageStatus(params) => self.event_status(&call, params),
+            R::RoundOpen(params) => self.open_round(&call, params),
+            R::RoundSubmit(params) => self.submit(&call, params),
+            R::RoundStatus(params) => self.round_status(&call, params),
+            R::RoundCancel(params) => self.cancel_round(&call, &params),
+            R::RoundEvidence(params) => self.stored_evidence(&call, &params),
+            R::RoundSplit(params) => self.split(&call, &params),
         };
         // Whatever a guest is told, it is also told that its grant exists.
         let granted = self.granted_at(call.uid);
@@ -123,10 +136,14 @@ impl Domain {
         use DomainRequest as R;
         match request {
             R::CommitPropose(_) | R::BranchCommit(_) if !self.logs_commits() => CONTROL_RECORD_BYTES,
-            R::CommitPropose(params) => record_bytes(&params.writes, &params.effects, params.settles.len()),
+            R::CommitPropose(params) => {
+                let request = record_bytes(&params.writes, &params.effects, params.settles.len());
+                request + self.rounds.log_bytes(params.evidence.as_deref())
+            }
             R::BranchCommit(params) => {
                 let request = record_bytes(&params.writes, &params.effects, params.settles.len());
-                request + self.branches.log_bytes_released_by(&params.branch)
+                let evidence = self.rounds.log_bytes(params.evidence.as_deref());
+                request + evidence + self.branches.log_bytes_released_by(&params.branch)
             }
             R::DomainGrant(params) => grant_bytes(params.targets.as_deref()),
             R::EffectClaim(params) => CONTROL_RECORD_BYTES + CLAIM_BYTES * params.max.unwrap_or(1) as u64,
@@ -162,6 +179,15 @@ impl Domain {
             "{} calls already wait in this domain (`waiters` in the config)",
             self.limits.waiters
         )))
+    }
+
+    /// For what is never stored, and so counts against the daemon's memory alone.
+    fn check_footprint(&self, bytes: u64) -> Result<(), Error> {
+        if self.footprint_bytes() + bytes <= self.room.footprint_bytes {
+            return Ok(());
+        }
+        Err(ErrorKind::Limit
+            .because("the daemon has no more memory for this domain; raise `memory_bytes` in the config"))
     }
 
     /// Counts a decision, and returns the index that it depends on.

@@ -7,18 +7,23 @@ use crate::domain::{Call, Domain};
 use crate::protocol::ErrorKind::Compacted;
 use crate::protocol::limits::{LIST_ITEMS_MAX, Page};
 use crate::protocol::{Capability, Changes, Entries, Entry, Scanned, StateGet, StateScan, StateWatch};
+use crate::protocol::{Error, Text};
 
 impl Domain {
     pub(super) fn get(&self, call: &Call, params: StateGet) -> Handled {
         self.require(call.uid, Capability::Compute)?;
+        at_once(Entries { index: self.visible(), entries: self.visible_entries(params.keys)? })
+    }
+
+    pub(super) fn visible_entries(&self, keys: Vec<Text>) -> Result<Vec<Entry>, Error> {
         let (index, mut page) = (self.visible(), Page::new(Some(LIST_ITEMS_MAX)));
-        let mut entries = Vec::with_capacity(params.keys.len());
-        for key in params.keys {
+        let mut entries = Vec::with_capacity(keys.len());
+        for key in keys {
             let (version, value) = self.facts.state.at(&key, index).unzip();
             page.require_entry(&key, value)?;
             entries.push(Entry { key, value: value.cloned(), version: version.unwrap_or(0) });
         }
-        at_once(Entries { index, entries })
+        Ok(entries)
     }
 
     pub(super) fn scan(&self, call: &Call, params: StateScan) -> Handled {

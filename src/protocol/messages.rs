@@ -1,0 +1,109 @@
+//! `message.*`.
+
+use super::limits::{check_count, check_duration, check_label, check_lifetime, check_name};
+use super::limits::{check_page, check_value};
+use super::{Error, Text, Validate, Value};
+
+words! {
+    /// What a message is about. It steers delivery, and authorizes nothing.
+    #[derive(Default)]
+    Phase { #[default] Ready, Causal, Sync, Recur, Semantic, Verify };
+
+    /// What the receiver made of a message.
+    #[derive(Default)]
+    Handling {
+        #[default]
+        Done,
+        Failed,
+        /// It goes back to its place in the mailbox.
+        Retry,
+    };
+}
+
+params! {
+    MessageOpen { domain: Text } optional { flow: Option<Text>, credits: Option<u64>, reserve: Option<u64> };
+    MessageSend { domain: Text, cause: u64, to: Text } optional {
+        phase: Phase,
+        body: Option<Value>,
+        control: bool,
+        branch: Option<Text>,
+        buffer: Option<Text>,
+        ttl_ms: Option<u64>,
+        wait_ms: u64,
+    };
+    MessageReceive { domain: Text, flow: Text } optional { phases: Vec<Phase>, max: Option<usize>, wait_ms: u64 };
+    MessageAck { domain: Text, messages: Vec<u64> } optional { outcome: Handling };
+    MessageStatus { domain: Text, event: u64 } optional { wait_ms: u64 };
+}
+
+results! {
+    EventOpened { event: u64 };
+    MessageSent { message: u64 };
+    Mail { messages: Vec<MessageInfo> };
+
+    MessageInfo {
+        message: u64,
+        event: u64,
+        /// The flow that sent it, if one did.
+        from: Option<Text>,
+        phase: Phase,
+        body: Option<Value>,
+        control: bool,
+        /// The uncommitted branch that it came from.
+        branch: Option<Text>,
+        tentative: bool,
+        buffer: Option<Text>,
+        /// What is left of its time.
+        ttl_ms: u64,
+        /// 1 on its first delivery.
+        attempt: u32,
+    };
+
+    /// Where each credit of an event is. The numbers always add up to its budget and reserve.
+    #[derive(Default, Copy)]
+    EventInfo {
+        /// Nothing of this event is under way, or ever will be.
+        quiescent: bool,
+        credits: u64,
+        reserve: u64,
+        queued: u64,
+        /// Received, and not yet acknowledged.
+        held: u64,
+        done: u64,
+        failed: u64,
+        expired: u64,
+        withdrawn: u64,
+    };
+}
+
+impl Validate for MessageOpen {}
+
+impl Validate for MessageSend {
+    fn validate(&self) -> Result<(), Error> {
+        check_name("to", &self.to)?;
+        self.body.iter().try_for_each(check_value)?;
+        self.buffer.iter().try_for_each(|buffer| check_label("buffer", buffer))?;
+        check_lifetime("ttl_ms", self.ttl_ms)?;
+        check_duration("wait_ms", self.wait_ms)
+    }
+}
+
+impl Validate for MessageReceive {
+    fn validate(&self) -> Result<(), Error> {
+        check_count("phases", self.phases.len())?;
+        check_page("max", self.max)?;
+        check_duration("wait_ms", self.wait_ms)
+    }
+}
+
+impl Validate for MessageAck {
+    fn validate(&self) -> Result<(), Error> {
+        check_count("messages", self.messages.len())
+    }
+}
+
+impl Validate for MessageStatus {
+    fn validate(&self) -> Result<(), Error> {
+        check_duration("wait_ms", self.wait_ms)
+    }
+}
