@@ -40,11 +40,13 @@ from ._results import (
     Withdrawn,
 )
 from ._role import Role
+from ._rounds import Attempt
 
 __version__ = "0.1.0"
 __all__ = [
     "END",
     "AlreadyExists",
+    "Attempt",
     "BadState",
     "Blob",
     "Branch",

@@ -17,6 +17,7 @@ from ._link import Fields, Runtime
 from ._queue import Queue
 from ._results import Blob, CommitKey, Committed, Earlier, Entry, Flow, Invariant, Receipt, Tentative
 from ._role import Role
+from ._rounds import Candidate, reconcile
 from ._session import POLL_MS, Session, default_socket
 from ._stream import Stream
 from ._transact import transact
@@ -183,6 +184,46 @@ class Domain:
         first bad one. Under the same `name`, a chain goes on where it left off. `on` is told of each result.
         """
         return await Chain(self._session, self._fence(), name, step, depth, backlog, on, steps, check).run()
+
+    async def race(
+        self,
+        key: str | CommitKey,
+        candidates: Iterable[Candidate],
+        *,
+        inputs: Iterable[str] = (),
+        timeout: float = 60.0,
+    ) -> Committed[dict[str, Any]] | Earlier:
+        """Runs each `candidate(attempt)` on a pinned thread, and commits the first valid dict of puts, once for this `key`.
+
+        If one of the `inputs` changes they all run again, so they must change nothing themselves.
+        """
+        policy: Fields = {"mode": "race"}
+        return await reconcile(
+            self._session, self._fence(), commit_key(key), candidates, inputs, timeout, policy
+        )
+
+    async def agree(
+        self,
+        key: str | CommitKey,
+        candidates: Iterable[Candidate],
+        *,
+        needed: int = 2,
+        inputs: Iterable[str] = (),
+        timeout: float = 60.0,
+        absolute: float = 0.0,
+        relative: float = 0.0,
+        elements: Literal["f32", "f64"] | None = None,
+    ) -> Committed[dict[str, Any]] | Earlier:
+        """As `race`, but commits only what `needed` candidates agree on.
+
+        Numbers may differ by `absolute`, plus `relative` times the smaller. `elements` reads bytes as numbers too.
+        """
+        policy: Fields = {"mode": "corroborate", "needed": needed}
+        if absolute or relative:
+            policy["tolerance"] = {"absolute": absolute, "relative": relative, "elements": elements}
+        return await reconcile(
+            self._session, self._fence(), commit_key(key), candidates, inputs, timeout, policy
+        )
 
     def branch(self, *parents: str) -> Branch:
         """A branch to commit or abort by hand, on top of those whose ids `Branch.prepare` gave."""

@@ -107,6 +107,7 @@ _REFUSALS: dict[str, tuple[type[NotCommitted], str]] = {
     "aborted": (KeyUsed, "this key was aborted for good; new work needs a new key"),
     "expired": (Expired, "its epoch is retired, and it may have run before; new work needs a later epoch"),
     "stale_owner": (StaleOwner, "this process has lost its role; stop, or lead again and reload the state"),
+    "invalid_evidence": (NotCommitted, "no verified round vouches for it; run one under the same key"),
     "missing_dependencies": (MissingDependencies, "send it again once its `after` keys are committed"),
     "stale_snapshot": (Conflict, f"a read is out of date; {_RECOMPUTE}"),
     "isolation_conflict": (Conflict, f"somebody else wrote first; {_RECOMPUTE}"),

@@ -25,3 +25,8 @@ def test_agent():
 
 def test_pipeline():
     assert "counted once" in output_of("pipeline.py")
+
+
+def test_cooperate():
+    output = output_of("cooperate.py")
+    assert "the winner is mirror" in output and "the sum is 1.6449" in output
