@@ -1,5 +1,6 @@
 //! Pipelined messages from the Rust client, and what rounds and messages cost a commit that uses neither.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
@@ -23,14 +24,18 @@ pub(super) fn run(rig: &Rig) -> Result<Findings> {
     let messenger = rig.daemon()?;
     let sender = messenger.client()?.create_domain("bench", Settings::new())?;
     let receiver = messenger.client()?.domain("bench");
-    let mut delivered = 0;
-    let messages =
-        Subject::new("messages", |turn| pass(&sender, &receiver, turn).map(|count| delivered += count));
+    let (sender, receiver, delivered) = (&sender, &receiver, &Cell::new(0));
+    let messages = [1, 32].map(|per_write| {
+        Subject::new(format!("messages, {per_write} a write"), move |turn| {
+            pass(sender, receiver, per_write, turn).map(|count| delivered.update(|sum| sum + count))
+        })
+    });
     // A flow of another thread, which leaves this one's CPU to the rig.
-    let flow = Executor::start(&receiver, [FLOW])?;
+    let flow = Executor::start(receiver, [FLOW])?;
     let mut rows =
-        rig.compare("pipelined", Some(load.subject("guarded commits 16x32", PIPELINED)), [messages])?;
+        rig.compare("pipelined", Some(load.subject("guarded commits 16x32", PIPELINED)), messages)?;
     flow.stop()?;
+    let delivered = delivered.get();
     rows.extend(beside_rounds_and_messages(rig)?);
     Ok(Findings {
         rows,
@@ -39,12 +44,12 @@ pub(super) fn run(rig: &Rig) -> Result<Findings> {
 }
 
 /// A message counts once it is sent, received and acknowledged. Each is a request of its own.
-fn pass(sender: &Domain, receiver: &Domain, turn: &mut Turn) -> Result<u64> {
+fn pass(sender: &Domain, receiver: &Domain, per_write: usize, turn: &mut Turn) -> Result<u64> {
     let (root, mut in_flight, mut count) = (sender.open_event(u64::MAX)?, VecDeque::new(), 0);
     while count == 0 || !turn.is_over() {
         let start = Instant::now();
-        for _ in 0..BATCH {
-            in_flight.push_back(root.post(Message::to(FLOW).body(&BODY[..]))?);
+        for _ in 0..BATCH / per_write {
+            in_flight.extend(root.post_all(vec![Message::to(FLOW).body(&BODY[..]); per_write])?);
         }
         while !in_flight.is_empty() {
             let batch = receiver.receive(FLOW, &[], BATCH, Duration::from_secs(30))?;

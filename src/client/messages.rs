@@ -159,6 +159,11 @@ impl Cause {
         Pending::send(&self.domain.client.connection, encoder(request), OnLoss::Fail)
     }
 
+    /// As [`post`](Self::post) for each, in one write. Each is accepted or refused by itself.
+    pub fn post_all(&self, messages: Vec<Message>) -> Result<Vec<Pending<MessageSent>>, Error> {
+        self.domain.client.connection.together(|| messages.into_iter().map(|it| self.post(it)).collect())
+    }
+
     /// Lets go, and waits at most `wait` for the event to be quiescent.
     pub fn finish(self, wait: Duration) -> Result<EventInfo, Error> {
         let (domain, event) = (self.domain.clone(), self.event);

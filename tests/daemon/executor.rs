@@ -104,8 +104,8 @@ fn a_flow_keeps_its_mailbox_when_moved_and_restarted() {
     assert!(executor.spawn("a", |_| panic!("on purpose")).unwrap().wait().is_err());
     executor.stop().unwrap();
     assert_eq!(client.flows().unwrap(), []);
-    for body in [Value::from("no number"), 2.into()] {
-        root.send(Message::to("a").body(body)).unwrap();
+    for sent in root.post_all(vec![Message::to("a").body("no number"), Message::to("a").body(2)]).unwrap() {
+        sent.wait().unwrap();
     }
 
     let (executor, fence) = (Executor::start(owner.domain(), ["a"]).unwrap(), owner.fence());
