@@ -13,6 +13,7 @@ use crate::flows::Wishes;
 use crate::protocol::limits::check_name;
 
 #[derive(clap::Args)]
+#[command(subcommand_precedence_over_arg = true)]
 pub struct Args {
     /// Read another machine from its `lstopo --of xml` export
     #[arg(long, global = true, value_name = "FILE")]

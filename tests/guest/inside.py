@@ -33,6 +33,22 @@ client.sendall(json.dumps({"jsonrpc": "2.0", "id": 1, "method": "flow.register",
 print(client.recv(4096).decode(), end="", flush=True)
 sys.stdin.read()
 """
+STORE_A_BUFFER = """
+import json, mmap, os, socket, sys
+client = socket.socket(socket.AF_UNIX)
+client.connect(sys.argv[1])
+def call(method, **params):
+    client.sendall(json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode() + b"\\n")
+    return socket.recv_fds(client, 4096, 1)[:2]
+call("domain.create", domain="blobs")
+lease, (descriptor,) = call("buffer.lease", bytes=4 << 20)
+os.sched_setaffinity(0, {(min(os.sched_getaffinity(0)) + 6) % 12})
+memory = mmap.mmap(descriptor, 4 << 20)
+memory[:] = b"x" * len(memory)
+stored, _ = call("blob.store", domain="blobs", buffer=json.loads(lease)["result"]["buffer"])
+print(json.loads(stored)["result"]["blob"], flush=True)
+sys.stdin.read()
+"""
 
 
 def sh(command):
@@ -137,6 +153,15 @@ def test_a_flows_cpus_and_memory_land_on_one_node():
         (placed,) = (event for event in events if event.get("FLOW") == "a")
         assert placed["PRIORITY"] == "6" and placed["MESSAGE"].startswith("flow placed flow=a ")
     eventually(lambda: not flows())
+
+
+def test_a_flows_buffer_is_on_its_node_and_is_stored_from_within_the_sandbox():
+    # Nothing binds the client's own memory, and it runs on the other node when it fills the buffer.
+    program = ("python3", "-c", STORE_A_BUFFER, SOCKET)
+    with job(ALICE, "a", "--no-bind-memory", program=program) as flow:
+        (buffer,) = re.findall(r".*memfd.*", Path(f"/proc/{flow['pid']}/numa_maps").read_text())
+        assert re.findall(r" N(\d)=", buffer) == [str(*flow["numa_nodes"])], buffer
+    assert "capset" in service("SystemCallFilter").split()
 
 
 def test_a_running_flow_moves():
