@@ -12,7 +12,8 @@ use ureq::http::{HeaderValue, StatusCode, Uri};
 use ureq::{Agent, RequestBuilder};
 
 use super::signature::{Signature, Signer};
-use super::{Content, Receiver, Report, Target, transport};
+use super::transport::{self, NeverSent};
+use super::{Content, Receiver, Report, Target};
 use crate::client::{Claimed, Domain, Outcome, Settlement};
 
 const KEY_PLACEHOLDER: &str = "{effect_key}";
@@ -153,7 +154,7 @@ impl Receiver for Delivery<'_> {
         };
         match response.map(Answer::read) {
             Ok(answer) => answer.report(outcome_of(answer.status), "request"),
-            Err(error) if transport::was_never_sent(&error) => Report::new(Outcome::Retry, error),
+            Err(ureq::Error::Other(cause)) if cause.is::<NeverSent>() => Report::new(Outcome::Retry, cause),
             Err(error) => Report::new(Outcome::Unknown, format_args!("no answer: {error}")),
         }
     }

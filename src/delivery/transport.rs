@@ -57,13 +57,10 @@ fn roots(ca_file: Option<&Path>) -> Result<Vec<Certificate<'static>>> {
     Ok(found.certs.iter().map(|der| Certificate::from_der(der).to_owned()).collect())
 }
 
-pub fn was_never_sent(error: &Error) -> bool {
-    matches!(error, Error::Other(cause) if cause.is::<NeverSent>())
-}
-
+/// Comes inside `Error::Other`.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot connect: {0}")]
-struct NeverSent(Error);
+pub struct NeverSent(Error);
 
 fn never_sent(cause: Error) -> Error {
     Error::Other(Box::new(NeverSent(cause)))
