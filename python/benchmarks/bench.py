@@ -27,7 +27,7 @@ import smpdc.aio
 from smpdc.testing import Daemon
 
 ROOT = Path(__file__).parents[2]
-TURN_SECONDS = 0.4
+TURN_SECONDS = 0.1
 VALUE = bytes(100)
 IN_FLIGHT = 64
 
@@ -110,13 +110,12 @@ def bench_commit(directory: str) -> None:
         async def lanes() -> int:
             return sum(await asyncio.gather(*map(lane, range(2, 2 + IN_FLIGHT))))
 
-        subjects = {
-            f"redis-py, {Path(program).name}": rate(theirs),
-            "smpdc": rate(ours),
-            f"smpdc.aio, {IN_FLIGHT} in flight": rate(lambda: loop.run(lanes())),
-        }
+        # Apart, so that the upkeep after a burst falls in no turn of the first comparison.
+        baseline = {f"redis-py, {Path(program).name}": rate(theirs)}
         with d.lead("bench"):
-            compare("Guarded commits", "a second", subjects, rounds=9)
+            compare("Guarded commits", "a second", {**baseline, "smpdc": rate(ours)}, rounds=61)
+        burst = {f"smpdc.aio, {IN_FLIGHT} in flight": rate(lambda: loop.run(lanes()))}
+        compare("Guarded commits", "a second", {**baseline, **burst}, rounds=15)
 
 
 def bench_chain(directory: str) -> None:

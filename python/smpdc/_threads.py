@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 # Another thread may close the socket just before a poll, and its number may be used again at once.
 _POLL_SECONDS_MAX = 1.0
+_SPIN_SECONDS = 0.0005
 _SEND_FLAGS = int(socket.MSG_NOSIGNAL)
 
 
@@ -42,6 +43,7 @@ class ThreadLink(Link):
         self._receiving = threading.Lock()
         self._electing = threading.Lock()
         self._reader: object = None
+        self._is_quick = True
         # Each is a held lock, on which a thread waits for the reader's turn to end.
         self._followers: list[threading.Lock] = []
         self._readable = select.poll()
@@ -72,7 +74,7 @@ class ThreadLink(Link):
                     self._followers.append(turn)
             if self._reader is not turn:
                 turn.acquire(timeout=seconds)
-            elif self._readable.poll(seconds * 1000):
+            elif self._poll(seconds):
                 with self._receiving:
                     self._receive()
         finally:
@@ -81,6 +83,19 @@ class ThreadLink(Link):
                 with self._electing:
                     while self._followers:
                         self._followers.pop().release()
+
+    def _poll(self, seconds: float) -> bool:
+        """Spins before it sleeps, while replies come so soon that waking up would be much of the wait."""
+        start = time.monotonic()
+        if self._is_quick:
+            end = start + min(seconds, _SPIN_SECONDS)
+            while not self._followers and time.monotonic() < end:
+                if self._readable.poll(0):
+                    return True
+                os.sched_yield()
+        is_ready = bool(self._readable.poll(seconds * 1000))
+        self._is_quick = time.monotonic() - start < 2 * _SPIN_SECONDS
+        return is_ready
 
     def _write(self, data: bytes) -> None:
         with self._writing:

@@ -9,13 +9,14 @@ from ._results import Blob, CommitKey, Entry
 
 # Text that starts like this is JSON. The mark is white space, so any other language can parse it as it stands.
 _JSON_MARK = " \t "
+_BINARY = (bytes, bytearray, memoryview)
 _INTEGERS = range(-(2**63), 2**63)
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True)
 
 
 def encode(value: object) -> object:
-    if isinstance(value, bytes | bytearray | memoryview):
+    if isinstance(value, _BINARY):
         return bytes(value)
     if type(value) is int and value in _INTEGERS:
         return value
