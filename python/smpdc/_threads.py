@@ -100,10 +100,10 @@ class ThreadLink(Link):
     def _write(self, data: bytes) -> None:
         with self._writing:
             try:
-                rest = memoryview(data)
-                while rest:
+                sent = 0
+                while sent < len(data):
                     try:
-                        rest = rest[self._socket.send(rest, _SEND_FLAGS) :]
+                        sent += self._socket.send(memoryview(data)[sent:] if sent else data, _SEND_FLAGS)
                     except BlockingIOError:
                         self._make_room()
             except OSError as error:

@@ -64,6 +64,8 @@ def commit_key(key: str | CommitKey) -> CommitKey:
 
 
 def key_fields(key: CommitKey) -> dict[str, Any]:
+    if not (key.namespace or key.epoch or key.schema):
+        return {"op": key.op}
     return {"op": key.op, "namespace": key.namespace, "epoch": key.epoch, "schema": key.schema}
 
 
