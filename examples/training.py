@@ -56,8 +56,8 @@ def meet(d: smpdc.Domain, rank: int) -> str:
     """Agrees on the name of a new process group: rank 1 proposes one, and rank 0 takes it."""
     if rank == 1:
         group = uuid.uuid4().hex
-        d.commit(put={"group": group})
-        next(change for change in d.watch("group") if not change.exists)
+        proposed = d.commit(put={"group": group})
+        next(change for change in d.watch("group", after=proposed.index) if not change.exists)
         return group
     proposal = next(change for change in d.watch("group") if change.exists)
     try:

@@ -41,6 +41,7 @@ def d(join):
 def wire(daemon):
     wire = Wire(daemon.socket)
     yield wire
+    wire.listener.shutdown(socket.SHUT_RDWR)
     wire.listener.close()
 
 
