@@ -208,3 +208,19 @@ fn one_connection_uses_domains_on_four_shards_in_order() {
         assert_eq!(names.map(|domain| daemon.raw().within(domain).get("n")), [500; 4]);
     }
 }
+
+#[test]
+fn a_crowd_that_pipelines_to_another_shard_is_slowed_and_not_cut_off() {
+    let daemon = Daemon::start_with("shards = 2");
+    let _domains = ["near", "far"].map(|domain| daemon.create(domain, json!({})));
+    let mut crowd: Vec<_> = (0..200).map(|_| daemon.raw().within("near")).collect();
+    crowd.iter_mut().for_each(|raw| _ = raw.get("k"));
+    daemon.signal(nix::sys::signal::Signal::SIGSTOP);
+    let read =
+        json!({"jsonrpc": "2.0", "id": 0, "method": "state.get", "params": {"domain": "far", "keys": []}});
+    crowd.iter_mut().for_each(|raw| raw.send_bytes(format!("{read}\n").repeat(64).as_bytes()));
+    daemon.signal(nix::sys::signal::Signal::SIGCONT);
+    for raw in &mut crowd {
+        assert!((0..64).all(|_| raw.wait(0).is_ok()));
+    }
+}

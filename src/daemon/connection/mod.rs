@@ -21,6 +21,8 @@ use output::{DESCRIPTOR_BYTES, Output};
 /// With this many requests unanswered, or this many bytes of them, no more are read.
 const WINDOW_REQUESTS: usize = 16_384;
 const WINDOW_BYTES: usize = 16 << 20;
+/// While the shard's connections hold much memory together.
+const CROWDED_WINDOW_BYTES: usize = 64 << 10;
 /// What a read counts for in the window while another shard answers it. Its reply can be far larger than it is.
 const FORWARDED_READ_BYTES: usize = 256 << 10;
 /// Replies to requests that were under way when their client stopped reading. With more, it is cut off.
@@ -43,6 +45,7 @@ pub struct Connection {
     pub has_used_control: bool,
     /// Its next request must wait for the control thread's answer: it may be for the domain that is being made.
     pub awaits_control: bool,
+    pub is_crowded: bool,
     input: Input,
     output: Output,
     unanswered: usize,
@@ -56,6 +59,7 @@ impl Connection {
             shards_visited: Vec::new(),
             has_used_control: false,
             awaits_control: false,
+            is_crowded: false,
             input: Input::default(),
             output: Output::default(),
             unanswered: 0,
@@ -79,25 +83,22 @@ impl Connection {
     }
 
     pub fn may_have_request(&self) -> bool {
-        let is_window_open = self.unanswered < WINDOW_REQUESTS && self.unanswered_bytes < WINDOW_BYTES;
+        let window_bytes = if self.is_crowded { CROWDED_WINDOW_BYTES } else { WINDOW_BYTES };
+        let is_window_open = self.unanswered < WINDOW_REQUESTS && self.unanswered_bytes < window_bytes;
         self.input.has_more() && is_window_open && !self.awaits_control && !self.output.is_full()
     }
 
     /// Notes that another shard will answer `call`, and that unread replies cannot hold that shard back.
     pub fn forward(&mut self, call: &mut Call, request: &DomainRequest) {
-        use DomainRequest::{
-            BranchBegin, BranchGet, BranchScan, MessageReceive, RoundStatus, StateGet, StateScan,
+        use DomainRequest as R;
+        let is_read = match request {
+            R::StateGet(_) | R::StateScan(_) | R::BranchBegin(_) | R::BranchGet(_) | R::BranchScan(_) => true,
+            // One that waits must not close the window on the request that it waits for.
+            R::MessageReceive(params) => params.wait_ms == 0,
+            R::RoundStatus(params) => params.wait_ms == 0,
+            _ => false,
         };
-        if matches!(
-            request,
-            StateGet(_)
-                | StateScan(_)
-                | BranchBegin(_)
-                | BranchGet(_)
-                | BranchScan(_)
-                | MessageReceive(_)
-                | RoundStatus(_)
-        ) {
+        if is_read {
             call.request_bytes += FORWARDED_READ_BYTES;
             self.unanswered_bytes += FORWARDED_READ_BYTES;
         }

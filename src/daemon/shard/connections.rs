@@ -12,6 +12,8 @@ use crate::protocol::Answer;
 
 /// Past this, the connection that holds the most is cut off.
 const HELD_BYTES_MAX: usize = 1 << 30;
+/// Past this, windows shrink, so that clients which merely pipeline are slowed and never cut off.
+const CROWDED_BYTES: usize = HELD_BYTES_MAX / 4;
 /// How often a connection that is not being read is checked for a client that has gone.
 const HANGUP_CHECK_MS: u64 = 100;
 
@@ -52,6 +54,7 @@ impl Connections {
         if !std::mem::replace(&mut entry.is_active, true) {
             self.active.push(id);
         }
+        entry.connection.is_crowded = self.held_bytes > CROWDED_BYTES;
         Some(&mut entry.connection)
     }
 
