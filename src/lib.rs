@@ -11,6 +11,9 @@ pub mod bench;
 pub mod buffers;
 #[cfg(feature = "daemon")]
 #[doc(hidden)]
+pub mod check;
+#[cfg(feature = "daemon")]
+#[doc(hidden)]
 pub mod cli;
 #[cfg(feature = "daemon")]
 #[doc(hidden)]

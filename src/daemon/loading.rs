@@ -4,12 +4,12 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kernel_iface::log_file::{self, WriteMode};
+use kernel_iface::log_file::WriteMode;
 
 use crate::buffers::BlobDirectory;
 use crate::domain::BlobFile;
 use crate::protocol::Durability;
-use crate::store::{DomainFiles, Error, Recovered, Segment};
+use crate::store::{Error, Recovered};
 
 /// A recovered domain, with its log open for writing.
 pub struct Loaded {
@@ -41,14 +41,9 @@ impl Loaded {
         })?;
         let blobs = FoundBlobs { directory, files };
         let open_segments =
-            recovered.log.segments().map(|segment| open_segment(&recovered.files, segment, mode));
+            recovered.log.segments().map(|segment| recovered.files.open_segment(segment, mode));
         Ok(Self { open_segments: open_segments.collect::<Result<_, _>>()?, recovered, mode, blobs })
     }
-}
-
-pub fn open_segment(files: &DomainFiles, segment: Segment, mode: WriteMode) -> Result<Arc<File>, Error> {
-    let path = files.segment_path(segment.number);
-    log_file::open(&path, mode).map(Arc::new).map_err(|cause| Error::Io { action: "open", path, cause })
 }
 
 pub fn random<const BYTES: usize>() -> [u8; BYTES] {

@@ -8,6 +8,7 @@ mod config;
 mod connection;
 mod control;
 mod delivery;
+mod entropy;
 mod flows;
 mod journal;
 mod leases;

@@ -7,6 +7,7 @@ use hashbrown::HashMap;
 
 use super::budget::{Budget, Budgets};
 use super::config::Config;
+use super::entropy::Entropy;
 use super::mailbox::{ControlMessage, Mailbox};
 use crate::buffers::Buffers;
 use crate::pool::Pool;
@@ -24,6 +25,7 @@ pub struct Shared {
     /// The footprints of all domains.
     pub memory: Arc<Budget>,
     pub users: Users,
+    pub entropy: Entropy,
     /// Commits may be waiting for these.
     pub segment_pool: Pool,
     /// Checkpoints, recovery, and freeing what a domain held.

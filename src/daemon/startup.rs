@@ -13,6 +13,8 @@ use topology::Machine;
 use tracing::warn;
 
 use super::config::Config;
+use super::entropy::Entropy;
+use super::loading::random;
 use super::mailbox::{ControlMessage, Inbox, mailbox};
 use super::shard::Shard;
 use super::shared::{Routes, Shared, Users};
@@ -52,6 +54,7 @@ pub fn start_shards(
         buffers,
         memory: Arc::default(),
         users: Users::default(),
+        entropy: Entropy::new(random()),
         segment_pool: Pool::start("segments", threads)?,
         upkeep_pool: Pool::start("upkeep", threads)?,
         errand_pool: Pool::start("errands", threads)?,

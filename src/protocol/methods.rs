@@ -39,8 +39,15 @@ macro_rules! methods {
 
         $(
             $(#[$meta])*
-            #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+            #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+            #[serde(untagged)]
             pub enum $requests { $($params($params),)* }
+
+            impl $requests {
+                pub fn method(&self) -> &'static str {
+                    match self { $(Self::$params(_) => $name,)* }
+                }
+            }
 
             $(
                 impl Method for $params {

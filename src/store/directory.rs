@@ -4,6 +4,8 @@ use std::io::ErrorKind::NotFound;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use kernel_iface::log_file::WriteMode;
+
 use super::error::Doing;
 use super::{Disk, DiskFile, Error};
 
@@ -59,6 +61,11 @@ impl Directory {
             Err(error) if error.kind() == NotFound => Err(Error::Missing(path)),
             opened => Ok(File { file: opened.doing("open", &path)?, path }),
         }
+    }
+
+    pub fn open_log(&self, name: &str, mode: WriteMode) -> Result<Arc<std::fs::File>, Error> {
+        let path = self.path.join(name);
+        self.disk.open_log(&path, mode).doing("open", &path)
     }
 
     pub fn rename(&self, from: &str, to: &str) -> Result<(), Error> {

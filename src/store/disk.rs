@@ -4,7 +4,9 @@ use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::Arc;
 
+use kernel_iface::log_file::{self, WriteMode};
 use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 /// No change to a directory is durable before `sync_directory`.
@@ -13,6 +15,8 @@ pub trait Disk: Send + Sync {
     fn open(&self, path: &Path) -> io::Result<Box<dyn DiskFile>>;
     /// For writing. The file is made if it is missing, and keeps its contents if not.
     fn create(&self, path: &Path) -> io::Result<Box<dyn DiskFile>>;
+    /// A segment, for the engine to write to.
+    fn open_log(&self, path: &Path, mode: WriteMode) -> io::Result<Arc<File>>;
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
     fn remove_file(&self, path: &Path) -> io::Result<()>;
     fn create_directory(&self, path: &Path) -> io::Result<()>;
@@ -45,6 +49,10 @@ impl Disk for FileSystem {
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn DiskFile>> {
         Ok(Box::new(File::options().write(true).create(true).truncate(false).mode(0o600).open(path)?))
+    }
+
+    fn open_log(&self, path: &Path, mode: WriteMode) -> io::Result<Arc<File>> {
+        log_file::open(path, mode).map(Arc::new)
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
@@ -94,7 +102,7 @@ impl DiskFile for File {
     }
 
     fn write_out(&self) -> io::Result<()> {
-        kernel_iface::log_file::write_out(self)
+        log_file::write_out(self)
     }
 
     fn forget_cache(&self) {

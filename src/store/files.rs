@@ -1,9 +1,12 @@
 //! A domain's directory while it is served. Everything here blocks, so none of it runs on a shard.
 
 use std::collections::VecDeque;
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use kernel_iface::log_file::WriteMode;
 
 use super::Error;
 use super::checkpoint::{CHECKPOINT_PREFIX, checkpoint_name};
@@ -60,8 +63,8 @@ impl DomainFiles {
         self.directory.path()
     }
 
-    pub fn segment_path(&self, number: u64) -> PathBuf {
-        self.path().join(segment_name(number))
+    pub fn open_segment(&self, segment: Segment, mode: WriteMode) -> Result<Arc<File>, Error> {
+        self.directory.open_log(&segment_name(segment.number), mode)
     }
 
     /// Of the log and the checkpoint. It does not block.

@@ -21,6 +21,7 @@ mod executor;
 mod faults;
 mod flow_process;
 mod flows;
+mod fuzzing;
 mod golden;
 mod hermitage;
 mod histories;

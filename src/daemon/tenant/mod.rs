@@ -20,7 +20,7 @@ use tracing::{error, info};
 pub use blobs::StoredBlob;
 pub use env::{ENGINE_WORKS, Env};
 
-use super::loading::{Loaded, nonce};
+use super::loading::Loaded;
 use super::mailbox::{Job, Responder};
 use crate::domain::{Attachment, Call, Charter, ConnectionId};
 use crate::protocol::{Answer, DomainInfo, DomainRequest, Error, ErrorKind, Text};
@@ -186,10 +186,10 @@ impl Tenant {
             Plan::Recover { .. } => {
                 outage.jobs += 1;
                 let (location, direct) = (self.location.clone(), env.shared.status.io.direct);
-                let buffers = env.shared.buffers.clone();
+                let (buffers, nonce) = (env.shared.buffers.clone(), env.shared.entropy.nonce());
                 env.delegate(&env.shared.upkeep_pool, location.number, move || {
                     buffers.finish_removals();
-                    let recovered = location.recover(nonce());
+                    let recovered = location.recover(nonce);
                     Job::Recovery(
                         recovered.and_then(|recovered| Loaded::new(recovered, direct)).map(Box::new),
                     )

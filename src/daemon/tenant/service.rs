@@ -10,7 +10,7 @@ use super::env::Env;
 use super::parking::Parking;
 use super::upkeep::Upkeep;
 use super::writer::Writer;
-use crate::daemon::loading::{Loaded, random};
+use crate::daemon::loading::Loaded;
 use crate::daemon::mailbox::Job;
 use crate::domain::{Call, ConnectionId, Domain, Room};
 use crate::protocol::{Answer, DomainRequest, Error};
@@ -42,7 +42,7 @@ pub struct Service {
 impl Service {
     pub fn start(number: u64, loaded: Loaded, env: &Env) -> Self {
         let Recovered { files, facts, log, checkpoint_bytes, checkpointed_length } = loaded.recovered;
-        let mut domain = Domain::start(facts, env.config.domain, random(), env.now);
+        let mut domain = Domain::start(facts, env.config.domain, env.shared.entropy.draw(), env.now);
         domain.set_roster(env.roster.clone(), env.now);
         let blobs = Blobs::start(loaded.blobs, &mut domain, env);
         Self {

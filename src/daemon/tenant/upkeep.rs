@@ -7,7 +7,6 @@ use tracing::{debug, warn};
 use super::account::Account;
 use super::env::Env;
 use super::writer::Writer;
-use crate::daemon::loading::open_segment;
 use crate::daemon::mailbox::Job;
 use crate::domain::{Domain, Image};
 use crate::store::{self, DomainFiles, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN};
@@ -109,7 +108,7 @@ impl Upkeep {
         let (files, mode) = (self.files.clone(), writer.mode);
         env.delegate(&env.shared.segment_pool, self.number, move || {
             Job::Segment(
-                files.add_segment(bytes_max).map(|segment| (segment, open_segment(&files, segment, mode))),
+                files.add_segment(bytes_max).map(|segment| (segment, files.open_segment(segment, mode))),
             )
         });
     }

@@ -1,0 +1,93 @@
+//! A domain whose secrets are always the same, so that a sample's fences and claims are good in it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde_json::{Value as Json, json};
+use smpdc::diffusion::Member;
+use smpdc::domain::{Call, Charter, ConnectionId, Digest, Domain, Facts, Limits, Now, Peer};
+use smpdc::protocol::wire::{Encoding, Id, decode_request};
+use smpdc::protocol::{Answer, DomainRequest, Request};
+
+pub fn charter() -> Charter {
+    let invariants = json!([{"name": "i", "kind": "sum", "prefix": "k/", "max": 99}]);
+    let settings = serde_json::from_value(json!({"domain": "d", "invariants": invariants})).unwrap();
+    Charter::new(settings, Digest([7; _]), 0)
+}
+
+pub struct Served {
+    pub domain: Domain,
+    pub batches: Vec<Vec<u8>>,
+    now: Now,
+}
+
+impl Served {
+    pub fn start(facts: Facts) -> Self {
+        let mut domain = Domain::start(facts, Limits::default(), [1; _], Now::default());
+        let flow = Member { generation: 1, uid: 0, process: (1, 0), thread: None };
+        domain.set_roster(Arc::new([("f".into(), flow), ("g".into(), flow)].into()), Now::default());
+        Self { domain, batches: Vec::new(), now: Now::default() }
+    }
+
+    /// Returns every answer that is ready a moment later.
+    pub fn ask(&mut self, request: DomainRequest) -> Vec<Answer> {
+        let peer = Peer { pid: 1, accepted: 1 };
+        let call = Call { connection: ConnectionId(1), uid: 0, peer, id: Id::Number(1), request_bytes: 0 };
+        self.domain.handle(call, request, self.now);
+        self.wait(20)
+    }
+
+    pub fn wait(&mut self, milliseconds: u64) -> Vec<Answer> {
+        let later = self.now.monotonic_ms + milliseconds;
+        self.now = Now { monotonic_ms: later, unix_ms: later };
+        self.domain.tick(self.now);
+        while let Some(batch) = self.domain.take_batch() {
+            self.batches.push(batch.records.clone());
+            self.domain.stored(batch, self.now);
+        }
+        self.domain.take_replies().map(|(_, answer)| answer).collect()
+    }
+
+    pub fn image(&mut self, chunk_bytes: usize) -> Vec<Vec<u8>> {
+        let (image, mut chunks) = (self.domain.begin_checkpoint().unwrap(), Vec::new());
+        let Ok(()) = image.encode::<std::convert::Infallible>(chunk_bytes, |chunk| {
+            chunks.push(chunk.to_vec());
+            Ok(())
+        });
+        chunks
+    }
+
+    /// Makes the requests of `requests.txt` whose methods are `wanted`, and gives each to `after`. `"$name"`
+    /// there stands for the latest field of that name in an answer.
+    pub fn play(&mut self, wanted: impl Fn(&str) -> bool, mut after: impl FnMut(&mut Self, Json)) {
+        let mut fields = BTreeMap::<String, String>::new();
+        for (method, params) in include_str!("requests.txt").lines().filter_map(|line| line.split_once(' ')) {
+            if !wanted(method) {
+                continue;
+            }
+            let fill = |piece: &'static str| fields.get(piece.strip_prefix('$')?).map(String::as_str);
+            let pieces = params.split('"').map(|piece| fill(piece).unwrap_or(piece));
+            // A field that is a number has marks that cancel its quotes.
+            let params = pieces.collect::<Vec<_>>().join("\"").replace("\"#", "").replace("#\"", "");
+            let mut message = json!({"jsonrpc": "2.0", "id": 1, "method": method});
+            message["params"] = serde_json::from_str(&params).unwrap();
+            message["params"]["domain"] = json!("d");
+            if let (_, Ok(Request::Domain(request))) =
+                decode_request(Encoding::Json, message.to_string().as_bytes())
+            {
+                self.ask(request).iter().flatten().for_each(|reply| note(&json!(reply), &mut fields));
+            }
+            after(self, message);
+        }
+    }
+}
+
+fn note(reply: &Json, fields: &mut BTreeMap<String, String>) {
+    for (name, value) in reply.as_object().into_iter().flatten() {
+        match value {
+            Json::String(text) => _ = fields.insert(name.clone(), text.clone()),
+            Json::Number(number) => _ = fields.insert(name.clone(), format!("#{number}#")),
+            _ => value.as_array().into_iter().flatten().for_each(|item| note(item, fields)),
+        }
+    }
+}
