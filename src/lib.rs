@@ -30,9 +30,14 @@ pub mod domain;
 #[doc(hidden)]
 pub mod flows;
 #[cfg(feature = "daemon")]
+mod http;
+#[cfg(feature = "daemon")]
 mod pool;
 #[doc(hidden)]
 pub mod protocol;
+#[cfg(feature = "daemon")]
+#[doc(hidden)]
+pub mod replica;
 #[cfg(feature = "daemon")]
 #[doc(hidden)]
 pub mod store;

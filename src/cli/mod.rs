@@ -9,6 +9,7 @@ mod doctor;
 mod effects;
 mod flow;
 mod get;
+mod lead;
 mod log;
 mod manual;
 mod once;
@@ -72,6 +73,8 @@ enum Command {
     Get(get::Args),
     /// List the decisions that are still in a domain's log, oldest first
     Log(log::Args),
+    /// Make this daemon the leader of a replicated domain, whoever leads it now
+    Lead(lead::Args),
     /// List the effects that are not acknowledged, or retry and resolve them
     Effects(effects::Args),
     /// Feed each effect of a target to a command
@@ -112,6 +115,7 @@ pub fn main() -> ExitCode {
         Command::Status(args) => status::run(args, &global),
         Command::Commit(args) => commit::run(*args, &global),
         Command::Get(args) => get::run(args, &global),
+        Command::Lead(args) => lead::run(args, &global),
         Command::Log(args) => log::run(args, &global),
         Command::Effects(args) => effects::run(args, &global),
         Command::Deliver(args) => deliver::run(args, &global),

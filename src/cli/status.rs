@@ -50,7 +50,7 @@ fn print_daemon(DaemonReport { status, domains }: DaemonReport) -> Result<()> {
     }
     let row = |info: DomainInfo| {
         [
-            format!("{}{}", info.domain, if info.available { "" } else { " (unavailable)" }),
+            format!("{}{}", info.domain, standing(&info).map(|it| format!(" ({it})")).unwrap_or_default()),
             info.durability.to_string(),
             info.isolation.to_string(),
             info.index.to_string(),
@@ -71,10 +71,10 @@ fn print_domain(DomainReport { info, owners }: DomainReport) -> Result<()> {
     let Counters { commits, batches, checkpoints, branches_started, branches_verified, .. } = info.counters;
     let Counters { branches_committed, branches_wasted, .. } = info.counters;
     let single_owner = if info.single_owner { ", single owner" } else { "" };
-    let unavailable = if info.available { "" } else { ", unavailable" };
+    let standing = standing(&info).map(|it| format!(", {it}")).unwrap_or_default();
     let (memory, quota) = (mebibytes(memory_bytes), mebibytes(memory_bytes_max));
     let mut facts = vec![
-        ("domain", format!("{domain}, created by user {creator}, on shard {shard}{unavailable}")),
+        ("domain", format!("{domain}, created by user {creator}, on shard {shard}{standing}")),
         ("settings", format!("{durability}, {isolation}{single_owner}")),
         ("index", index.to_string()),
         ("holds", format!("{keys} keys, {decisions} decisions, {effects} effects, {branches} open branches")),
@@ -102,6 +102,15 @@ fn print_domain(DomainReport { info, owners }: DomainReport) -> Result<()> {
         ("role", format!("{role}, generation {generation}, {holder}"))
     }));
     facts.into_iter().try_for_each(|(label, fact)| output::print(format_args!("{label:10} {fact}")))
+}
+
+fn standing(info: &DomainInfo) -> Option<String> {
+    match (&info.leader, info.available) {
+        (Some(_), true) => Some("led here".into()),
+        (Some(host), false) => Some(format!("led by {}", output::word(host))),
+        (None, true) => None,
+        (None, false) => Some("unavailable".into()),
+    }
 }
 
 fn mebibytes(bytes: u64) -> String {

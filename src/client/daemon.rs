@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use super::connection::{Connection, Encode, OnLoss};
 use super::{Domain, DomainInfo, Encoding, Error, Options, Pending, Settings, Status, Text};
-use crate::protocol::{DaemonStatus, DomainCreate, DomainDelete, DomainList, Method, wire};
+use crate::protocol::{DaemonStatus, DomainCreate, DomainDelete, DomainLead, DomainList, Method, wire};
 
 /// A connection to the daemon. Clones, and the handles made from it, share the connection, from any thread.
 ///
@@ -42,6 +42,11 @@ impl Client {
 
     pub fn delete_domain(&self, name: impl Into<Text>) -> Result<(), Error> {
         self.call_once(DomainDelete { domain: name.into() }).map(drop)
+    }
+
+    /// Makes this daemon the leader of a replicated domain, whoever leads it now.
+    pub fn lead_domain(&self, name: impl Into<Text>) -> Result<(), Error> {
+        self.call(DomainLead { domain: name.into() }).map(drop)
     }
 
     /// The domains on which the caller has a capability.

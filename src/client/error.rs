@@ -1,7 +1,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use super::{CommitKey, Decision, ErrorKind, Receipt};
+use super::{CommitKey, Decision, ErrorKind, Receipt, Text};
 use crate::protocol;
 
 /// Why a call gave no result. The variants differ in what the caller can do next.
@@ -26,7 +26,7 @@ pub enum Error {
     /// The request could not be judged.
     #[error("{kind}: {message}")]
     #[non_exhaustive]
-    Refused { kind: ErrorKind, message: String },
+    Refused { kind: ErrorKind, message: String, leader: Option<Text> },
 
     /// A commit was judged, and this attempt applied nothing.
     #[error("not committed: {}", describe(.0))]
@@ -49,13 +49,18 @@ impl Error {
         if let Self::Refused { kind, .. } = self { Some(*kind) } else { None }
     }
 
+    /// The host that leads the replicated domain, if a request was [`Refused`](Self::Refused) because this one does not.
+    pub fn leader(&self) -> Option<&str> {
+        if let Self::Refused { leader, .. } = self { leader.as_deref() } else { None }
+    }
+
     /// The decision on a commit that was [`NotCommitted`](Self::NotCommitted).
     pub fn decision(&self) -> Option<&Decision> {
         if let Self::NotCommitted(decision) = self { Some(decision) } else { None }
     }
 
-    pub(super) fn refused(protocol::Error { kind, message }: protocol::Error) -> Self {
-        Self::Refused { kind, message }
+    pub(super) fn refused(protocol::Error { kind, message, leader }: protocol::Error) -> Self {
+        Self::Refused { kind, message, leader }
     }
 
     pub(super) fn not_committed(decision: Decision) -> Self {

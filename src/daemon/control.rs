@@ -29,7 +29,11 @@ impl Control {
                     self.handle(&caller, request, responder)
                 }
                 ControlMessage::Disconnected(connection) => self.shared.buffers.disconnect(connection),
-                ControlMessage::Reconfigure(_done) => self.configure_couriers(),
+                ControlMessage::Resume(rest) => rest(&mut self),
+                ControlMessage::Reconfigure(_done) => {
+                    self.configure_couriers();
+                    self.registry.reconfigure_cluster();
+                }
                 ControlMessage::Stop(_done) => self.couriers.close(DRAIN_WAIT),
             }
         }
@@ -41,13 +45,19 @@ impl Control {
             R::DaemonStatus(_) => Ok(self.shared.status.clone().into()),
             R::DaemonConfig(_) => self.config(caller.uid),
             R::DaemonQuota(params) => self.quota(caller.uid, params.uid.unwrap_or(caller.uid)),
+            R::DomainCreate(params) if self.registry.is_replicated(&params) => {
+                return self.create_replicated(caller.uid, params, responder);
+            }
             R::DomainCreate(params) => {
                 self.registry.create(caller.uid, params).inspect(|_| self.assign_couriers())
             }
             R::DomainList(params) => self.registry.list(caller.uid, &params),
-            R::DomainDelete(params) => {
-                self.registry.delete(caller.uid, &params.domain).inspect(|_| self.assign_couriers())
-            }
+            R::DomainDelete(params) => match self.registry.replicas.charter_of(&params.domain) {
+                Some(charter) => return self.delete_replicated(charter.clone(), responder),
+                // A replicated domain may have been waiting for the name.
+                None => self.registry.delete(caller.uid, &params.domain).inspect(|_| self.follow_listing()),
+            },
+            R::DomainLead(params) => return self.lead(params.domain, responder),
             R::BufferLease(params) => {
                 return leases::lease(&self.shared, params, self.flows.node_of(caller), responder);
             }

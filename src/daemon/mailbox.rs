@@ -10,11 +10,13 @@ use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use kernel_iface::engine::Doorbell;
 
 use super::connection::{Caller, Connection, Response};
+use super::control::Control;
 use super::loading::Loaded;
 use super::tenant::StoredBlob;
 use crate::diffusion::Roster;
 use crate::domain::{Attachment, Call, Charter, ConnectionId};
-use crate::protocol::{DaemonRequest, DomainInfo, DomainRequest, Error, Reply};
+use crate::protocol::{DaemonRequest, DomainInfo, DomainRequest, Error, Reply, Text};
+use crate::replica::Event;
 use crate::store::{self, DomainFiles, Location, Position, Segment};
 
 pub enum Message {
@@ -38,6 +40,18 @@ pub enum Message {
         charter: Charter,
         loaded: Option<Box<Loaded>>,
         done: Sender<()>,
+    },
+    /// `host` is this daemon's name in the cluster, if it has one.
+    OpenReplicated {
+        number: u64,
+        charter: Charter,
+        host: Option<Text>,
+        done: Sender<()>,
+    },
+    /// It may come after `Forget`.
+    Replica {
+        number: u64,
+        event: Event,
     },
     /// Ends a domain's service. The answer, its highest index and generation, comes once nothing writes to it.
     Close {
@@ -99,6 +113,14 @@ pub enum ControlMessage {
     /// Each is done when its sender is dropped.
     Reconfigure(Sender<()>),
     Stop(Sender<()>),
+    /// The rest of something that had to wait for etcd.
+    Resume(Box<dyn FnOnce(&mut Control) + Send>),
+}
+
+impl ControlMessage {
+    pub fn resume(rest: impl FnOnce(&mut Control) + Send + 'static) -> Self {
+        Self::Resume(Box::new(rest))
+    }
 }
 
 /// The way to one shard. Its queue is bounded by the windows of the connections.

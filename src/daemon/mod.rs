@@ -79,7 +79,9 @@ pub fn serve(options: Options) -> anyhow::Result<()> {
     let (shared, control_messages) =
         startup::start_shards(config.clone().for_host(&host), &data, &store, &lock)?;
     let flows = Flows::start(&data, machine, &shared)?;
-    let registry = Registry::recover(store, shared.clone())?;
+    let mut registry = Registry::recover(store, shared.clone())?;
+    registry.join_cluster(&data)?;
+    let cluster = registry.replicas.cluster.clone();
 
     let (io, address) = (&shared.status.io, listener.local_addr()?);
     let socket = address.as_pathname().unwrap_or(&socket);
@@ -99,6 +101,7 @@ pub fn serve(options: Options) -> anyhow::Result<()> {
     systemd::notify(NotifyState::Stopping);
     drop(socket_file);
     stop(&shared);
+    cluster.inspect(|cluster| cluster.leave());
     Ok(())
 }
 

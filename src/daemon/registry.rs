@@ -1,5 +1,7 @@
 //! Which domains exist, and on which shards: `domain.create`, `domain.list` and `domain.delete`.
 
+mod replicated;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -14,6 +16,7 @@ use crate::protocol::ErrorKind::{AlreadyExists, Denied, Limit, Unavailable};
 use crate::protocol::limits::{LIST_ITEMS_MAX, Page, wire_size};
 use crate::protocol::{Answer, Created, DomainCreate, DomainInfo, DomainList, Domains, Empty, Error, Text};
 use crate::store::{self, FIRST_SEGMENT_BYTES, Location, Store};
+use replicated::Replicas;
 
 /// Of a domain's settings, usage and counters, and of each invariant beside its prefix.
 const DOMAIN_WIRE_BYTES: usize = 2048;
@@ -28,6 +31,7 @@ struct Registered {
 pub struct Registry {
     store: Store,
     domains: BTreeMap<Text, Registered>,
+    pub replicas: Replicas,
     shared: Arc<Shared>,
 }
 
@@ -37,7 +41,7 @@ impl Registry {
         let locations = store.locations()?;
         let recovered =
             locations.iter().map(|location| location.recover(nonce())).collect::<Result<Vec<_>, _>>()?;
-        let mut registry = Self { store, domains: BTreeMap::new(), shared };
+        let mut registry = Self { store, domains: BTreeMap::new(), replicas: Replicas::default(), shared };
         for (location, recovered) in locations.into_iter().zip(recovered) {
             let charter = recovered.facts.charter().clone();
             let loaded = Loaded::new(recovered, registry.shared.status.io.direct)?;
@@ -47,15 +51,17 @@ impl Registry {
     }
 
     pub fn count(&self) -> usize {
-        self.domains.len()
+        self.domains.len() + self.replicas.charters().count()
     }
 
     pub fn creator_of(&self, name: &str) -> Option<u32> {
-        self.domains.get(name).map(|domain| domain.charter.creator)
+        let local = self.domains.get(name).map(|domain| &domain.charter);
+        local.or_else(|| self.replicas.charter_of(name)).map(|charter| charter.creator)
     }
 
     pub fn count_of(&self, creator: u32) -> u64 {
-        self.domains.values().filter(|domain| domain.charter.creator == creator).count() as u64
+        let local = self.domains.values().map(|domain| &domain.charter);
+        local.chain(self.replicas.charters()).filter(|charter| charter.creator == creator).count() as u64
     }
 
     pub fn create(&mut self, uid: u32, params: DomainCreate) -> Answer {
@@ -70,14 +76,7 @@ impl Registry {
             }
             None => {}
         }
-        let config = self.shared.config();
-        let limit = config.domains;
-        if self.count() >= limit {
-            return Err(
-                Limit.because(format_args!("the daemon has its {limit} domains (`domains` in the config)"))
-            );
-        }
-        self.check_quota(uid, &config.quota_of(uid))?;
+        self.check_room(uid)?;
         let location =
             self.store.create(charter.clone()).map_err(|cause| refusal("create", &name, &cause))?;
         let loaded = location
@@ -122,6 +121,17 @@ impl Registry {
         Ok(Domains { domains, more }.into())
     }
 
+    fn check_room(&self, uid: u32) -> Result<(), Error> {
+        let config = self.shared.config();
+        let limit = config.domains;
+        if self.count() >= limit {
+            return Err(
+                Limit.because(format_args!("the daemon has its {limit} domains (`domains` in the config)"))
+            );
+        }
+        self.check_quota(uid, &config.quota_of(uid))
+    }
+
     fn check_quota(&self, uid: u32, &Quota { domains, disk_bytes, .. }: &Quota) -> Result<(), Error> {
         if self.count_of(uid) >= domains {
             return Err(Limit.because(format_args!(
@@ -138,11 +148,18 @@ impl Registry {
         Ok(())
     }
 
-    /// On the shard that has the fewest.
-    fn open(&mut self, location: Location, charter: Charter, loaded: Option<Loaded>) {
+    fn emptiest_shard(&self) -> usize {
         let mut loads = vec![0_usize; self.shared.shards.len()];
-        self.domains.values().for_each(|domain| loads[domain.shard] += 1);
-        let shard = (0..loads.len()).min_by_key(|&shard| loads[shard]).expect("there is a shard");
+        self.domains
+            .values()
+            .map(|domain| domain.shard)
+            .chain(self.replicas.shards())
+            .for_each(|shard| loads[shard] += 1);
+        (0..loads.len()).min_by_key(|&shard| loads[shard]).expect("there is a shard")
+    }
+
+    fn open(&mut self, location: Location, charter: Charter, loaded: Option<Loaded>) {
+        let shard = self.emptiest_shard();
         let (name, number, loaded) = (charter.name.clone(), location.number, loaded.map(Box::new));
         self.shared.shards[shard].ask(|done| Message::Open {
             location,

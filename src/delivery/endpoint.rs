@@ -1,10 +1,9 @@
 //! One HTTP receiver: what is sent to it, and what its answers mean.
 
 use std::io::{self, Read};
-use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::thread;
 use std::time::{Duration, SystemTime};
-use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use ureq::http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER};
@@ -12,9 +11,9 @@ use ureq::http::{HeaderValue, StatusCode, Uri};
 use ureq::{Agent, RequestBuilder};
 
 use super::signature::{Signature, Signer};
-use super::transport::{self, NeverSent};
 use super::{Content, Receiver, Report, Target};
 use crate::client::{Claimed, Domain, Outcome, Settlement};
+use crate::http::{self, NeverSent, Settings, read_secret};
 
 const KEY_PLACEHOLDER: &str = "{effect_key}";
 const RETRY_AFTER_MIN: Duration = Duration::from_millis(100);
@@ -48,6 +47,7 @@ struct Answer {
 
 impl Endpoint {
     pub fn open(target: &Target) -> Result<Self> {
+        let parse_url = |text: &str| http::parse_url(text, "`authorization_file`");
         let url = parse_url(&target.url).context("`url`")?;
         let query_url = target.query_url.as_ref().map(|url| parse_url(&url.replace(KEY_PLACEHOLDER, "0")));
         let query_url = query_url.transpose().context("`query_url`")?;
@@ -59,7 +59,13 @@ impl Endpoint {
             Ok(value)
         };
         Ok(Self {
-            agent: transport::agent(target, needs_tls)?,
+            agent: http::agent(&Settings {
+                needs_tls,
+                ca_file: target.ca_file.as_deref(),
+                identity: None,
+                timeout: Duration::from_millis(target.timeout_ms),
+                concurrency: target.concurrency,
+            })?,
             url,
             query_url: target.query_url.clone(),
             signer: read_secret(&target.secret_file, Signer::new)?,
@@ -188,19 +194,4 @@ fn parse_delay(text: &str) -> Option<Duration> {
     let until = |date: SystemTime| date.duration_since(SystemTime::now()).unwrap_or_default();
     let delay = text.parse().map(Duration::from_secs).or_else(|_| httpdate::parse_http_date(text).map(until));
     delay.ok().map(|delay| delay.clamp(RETRY_AFTER_MIN, RETRY_AFTER_MAX))
-}
-
-fn parse_url(text: &str) -> Result<Uri> {
-    let url: Uri = text.parse()?;
-    let authority = url.authority().filter(|_| matches!(url.scheme_str(), Some("http" | "https")));
-    let authority =
-        authority.filter(|it| !it.host().is_empty()).context("it must be http://HOST or https://HOST")?;
-    ensure!(!authority.as_str().contains('@'), "it must hold no password; use `authorization_file`");
-    ensure!(authority.as_str() == authority.host() || authority.port_u16().is_some(), "its port is invalid");
-    Ok(url)
-}
-
-fn read_secret<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
-    let text = fs::read_to_string(path).with_context(|| format!("cannot read {path:?}"))?;
-    parse(text.trim_start_matches('\u{feff}').trim()).with_context(|| format!("cannot use {path:?}"))
 }

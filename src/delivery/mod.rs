@@ -6,7 +6,6 @@ mod couriers;
 mod endpoint;
 mod signature;
 mod target;
-mod transport;
 
 pub use content::Content;
 pub use couriers::Couriers;

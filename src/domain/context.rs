@@ -88,6 +88,7 @@ impl Charter {
             capabilities: ALL_CAPABILITIES.into(),
             shard: 0,
             available: false,
+            leader: None,
             index: 0,
             usage: Usage::default(),
             counters: Counters::default(),

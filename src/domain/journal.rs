@@ -51,7 +51,7 @@ pub struct Journal {
 impl Journal {
     pub fn start(facts: &Facts) -> Self {
         let durability = facts.charter.durability;
-        let may_have_lost = durability != Durability::CrashDurable && facts.index > facts.charter.index_floor;
+        let may_have_lost = !durability.keeps_every_commit() && facts.index > facts.charter.index_floor;
         Self {
             durability,
             decided: facts.index + if may_have_lost { INDEX_STRIDE } else { 0 },
@@ -84,7 +84,7 @@ impl Journal {
 
     /// Gives the event its index, and a place in the open batch if its domain stores it.
     pub fn append(&mut self, event: Event, unix_ms: u64) -> Record {
-        let is_expendable = self.durability != Durability::CrashDurable
+        let is_expendable = !self.durability.keeps_every_commit()
             && match &event {
                 Event::Commit(_, commit) => commit.effects.is_empty() && commit.settles.is_empty(),
                 Event::Abort(_) => true,

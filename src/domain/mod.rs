@@ -218,7 +218,7 @@ impl Domain {
     /// Records above this index are needed to rebuild the history that watchers were promised.
     pub fn history_floor(&self) -> u64 {
         match self.charter().durability {
-            Durability::CrashDurable => self.facts.history.floor(),
+            Durability::CrashDurable | Durability::ReplicatedDurable => self.facts.history.floor(),
             Durability::ProcessRecoverable | Durability::Volatile => u64::MAX,
         }
     }
@@ -232,6 +232,11 @@ impl Domain {
     pub fn footprint_bytes(&self) -> u64 {
         let passing = self.branches.bytes() + self.rounds.bytes() + self.diffusion.bytes();
         self.facts.memory_bytes() + self.facts.history.bytes() + passing
+    }
+
+    /// What the domain's quota counts. An image of it is no larger.
+    pub fn memory_bytes(&self) -> u64 {
+        self.facts.memory_bytes()
     }
 
     pub fn blob_bytes(&self) -> u64 {

@@ -17,6 +17,8 @@ words! {
         /// A power cut.
         #[default]
         CrashDurable,
+        /// The loss of the machine: the domain lives in an etcd cluster, and another host's daemon takes over.
+        ReplicatedDurable,
     };
 
     /// What a branch is validated against when it commits.
@@ -69,6 +71,7 @@ params! {
     DomainList {} optional { after: Option<Text> };
     DomainGrant { domain: Text, uid: u32, capabilities: Vec<Capability> } optional { targets: Option<Vec<Text>> };
     DomainDelete { domain: Text };
+    DomainLead { domain: Text };
 }
 
 results! {
@@ -94,8 +97,11 @@ results! {
         /// What the caller may do here.
         capabilities: Vec<Capability>,
         shard: usize,
-        /// False while it recovers from a storage failure.
+        /// False while it recovers from a storage failure, or is replicated and not led by this daemon.
         available: bool,
+        /// The host that leads a replicated domain, as far as this daemon knows.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        leader: Option<Text>,
         index: u64,
         usage: Usage,
         counters: Counters,
@@ -132,6 +138,14 @@ results! {
         /// Decisions other than success, by status, and `rejected` ones by reason: `rejected/ancestor`.
         refusals: BTreeMap<Text, u64>,
     };
+}
+
+impl Durability {
+    /// Whether no failure that the domain outlives can take an answered commit back.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn keeps_every_commit(self) -> bool {
+        matches!(self, Self::CrashDurable | Self::ReplicatedDurable)
+    }
 }
 
 impl Validate for Invariant {
@@ -175,6 +189,12 @@ impl Validate for DomainGrant {
         let targets = self.targets.as_deref().unwrap_or_default();
         check_count("targets", targets.len())?;
         targets.iter().try_for_each(|target| check_name("target", target))
+    }
+}
+
+impl Validate for DomainLead {
+    fn validate(&self) -> Result<(), Error> {
+        check_name("domain", &self.domain)
     }
 }
 

@@ -1,5 +1,7 @@
 use std::fmt::Display;
 
+use super::Text;
+
 words! {
     /// Why a request could not be judged.
     ErrorKind {
@@ -24,6 +26,14 @@ words! {
 pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
+    /// The host that leads a replicated domain which this daemon does not.
+    pub leader: Option<Text>,
+}
+
+impl Error {
+    pub(crate) fn led_by(self, leader: Option<Text>) -> Self {
+        Self { leader, ..self }
+    }
 }
 
 /// A message may quote its request, and must not grow with it.
@@ -36,6 +46,6 @@ impl ErrorKind {
         if message.len() > MESSAGE_BYTES_MAX {
             message = format!("{}…", &message[..message.floor_char_boundary(MESSAGE_BYTES_MAX)]);
         }
-        Error { kind: self, message }
+        Error { kind: self, message, leader: None }
     }
 }

@@ -91,6 +91,7 @@ protocol! {
         "domain.create" => DomainCreate -> Created,
         "domain.list" => DomainList -> Domains,
         "domain.delete" => DomainDelete -> Empty,
+        "domain.lead" => DomainLead -> Empty,
         "buffer.lease" => BufferLease -> Leased,
         "buffer.release" => BufferRelease -> Empty,
         "buffer.launch" => BufferLaunch -> Launched,

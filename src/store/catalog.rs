@@ -31,6 +31,9 @@ struct Catalog {
     /// Above all that deleted domains have used.
     index_floor: u64,
     generation_floor: u64,
+    /// Those that were last seen in etcd, which has all their data.
+    #[serde(default)]
+    replicated: Vec<Charter>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -190,6 +193,30 @@ impl Store {
             self.set_reserve_aside();
         }
         Ok(())
+    }
+
+    /// The index and generation above which a new domain starts.
+    pub fn floors(&self) -> (u64, u64) {
+        (self.catalog.index_floor, self.catalog.generation_floor)
+    }
+
+    pub fn replicated(&self) -> &[Charter] {
+        &self.catalog.replicated
+    }
+
+    /// Also raises the floors to at least these.
+    pub fn set_replicated(
+        &mut self,
+        charters: Vec<Charter>,
+        (index, generation): (u64, u64),
+    ) -> Result<(), Error> {
+        let floors = (self.catalog.index_floor.max(index), self.catalog.generation_floor.max(generation));
+        if charters == self.catalog.replicated && floors == self.floors() {
+            return Ok(());
+        }
+        self.amend(|catalog| {
+            (catalog.replicated, (catalog.index_floor, catalog.generation_floor)) = (charters, floors)
+        })
     }
 
     fn set_reserve_aside(&self) {

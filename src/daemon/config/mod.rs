@@ -16,6 +16,7 @@ use crate::delivery::Target;
 use crate::domain::{Limits, ROOT_UID};
 use crate::flows::{Allowance, Holdings};
 use crate::protocol::{IoEngine, Text};
+use crate::replica;
 use crate::units::{User, size};
 use quota::QuotaTable;
 
@@ -50,6 +51,9 @@ pub struct Config {
     pub flows: FlowSettings,
     /// Where the daemon itself delivers effects.
     pub targets: BTreeMap<Text, Target>,
+    /// The etcd cluster of `replicated_durable` domains.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replication: Option<replica::Config>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -77,6 +81,7 @@ impl Default for Config {
             users: BTreeMap::new(),
             flows: FlowSettings::default(),
             targets: BTreeMap::new(),
+            replication: None,
         }
     }
 }
@@ -93,6 +98,7 @@ impl Config {
         ensure!(shards <= SHARDS_MAX, "{shards} shards are over the limit of {SHARDS_MAX}");
         ensure!(self.connections > 0, "with `connections = 0` nobody could use the daemon");
         self.targets.iter().try_for_each(|(name, target)| target.check(name))?;
+        self.replication.iter().try_for_each(replica::Config::check)?;
         Ok(self)
     }
 
@@ -114,12 +120,15 @@ impl Config {
 
     /// The settings that differ from `other`'s, among those that only a start reads.
     pub fn needing_restart(&self, other: &Self) -> impl Iterator<Item = &'static str> + use<> {
+        let [own, others] =
+            [self, other].map(|it| it.replication.as_ref().map(replica::Config::fixed_at_start));
         let settings = [
             ("shards", self.shards != other.shards),
             ("shard_cpus", self.shard_cpus != other.shard_cpus),
             ("engine", self.engine != other.engine),
             ("direct", self.direct != other.direct),
             ("buffers.gpu_user", self.buffers.gpu_user != other.buffers.gpu_user),
+            ("replication", own != others),
         ];
         settings.into_iter().filter_map(|(name, differs)| differs.then_some(name))
     }

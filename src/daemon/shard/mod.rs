@@ -141,6 +141,14 @@ impl Shard {
                 tenants.insert(location.number, Tenant::new(location, charter, loaded, env));
                 _ = done.send(());
             }
+            Message::OpenReplicated { number, charter, host, done } => {
+                tenants.insert(number, Tenant::replicated(charter, host));
+                _ = done.send(());
+            }
+            Message::Replica { number, event } if tenants.has(number) => {
+                tenants.touch(number).observe(event, env)
+            }
+            Message::Replica { .. } => {}
             Message::Close { number, done } => {
                 tenants.touch(number).close("it is being deleted", Some(done), env)
             }
@@ -181,7 +189,7 @@ impl Shard {
             Message::Stop(done) => {
                 let log_ends: Vec<_> = tenants.iter().filter_map(Tenant::log_end).collect();
                 tenants.change_each(|tenant| {
-                    let is_serving = tenant.log_end().is_some();
+                    let is_serving = tenant.log_end().is_some() || tenant.is_replicated();
                     if is_serving {
                         tenant.close("the daemon is stopping", None, env);
                     }

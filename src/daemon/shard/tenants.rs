@@ -44,6 +44,10 @@ impl Tenants {
         tenant
     }
 
+    pub fn has(&self, number: u64) -> bool {
+        self.entries.contains_key(&number)
+    }
+
     pub fn number_of(&self, name: &str) -> Option<u64> {
         self.numbers.get(name).copied()
     }

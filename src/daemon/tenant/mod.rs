@@ -4,7 +4,9 @@ mod account;
 mod blobs;
 mod env;
 mod errands;
+mod leadership;
 mod parking;
+mod replicated;
 mod service;
 mod upkeep;
 mod writer;
@@ -22,15 +24,20 @@ pub use env::{ENGINE_WORKS, Env};
 
 use super::loading::Loaded;
 use super::mailbox::{Job, Responder};
-use crate::domain::{Attachment, Call, Charter, ConnectionId};
+use crate::domain::{Attachment, Call, Charter, ConnectionId, Domain};
 use crate::protocol::{Answer, DomainInfo, DomainRequest, Error, ErrorKind, Text};
+use crate::replica::Event;
 use crate::store::{DomainFiles, Location, Position};
+use leadership::Leadership;
+use replicated::Replicated;
 use service::{Failure, Service};
 
 const RECOVERY_RETRY_MS: u64 = 1_000;
+const ONLY_FILES_RECOVER: &str = "a replicated domain goes down only for good";
 
 enum State {
     Serving(Box<Service>),
+    Replicated(Replicated),
     Down(Outage),
 }
 
@@ -52,7 +59,8 @@ enum Plan {
 }
 
 pub struct Tenant {
-    location: Location,
+    /// `None` for a replicated domain.
+    location: Option<Location>,
     charter: Charter,
     state: State,
     /// The open connections that have sent a request here, each with the shard on which it lives.
@@ -77,6 +85,16 @@ impl Tenant {
                 })
             }
         };
+        Self::in_state(Some(location), charter, state)
+    }
+
+    /// `host` is this daemon's name in the cluster, if it has one.
+    pub fn replicated(charter: Charter, host: Option<Text>) -> Self {
+        let state = State::Replicated(Replicated::new(&charter, host));
+        Self::in_state(None, charter, state)
+    }
+
+    fn in_state(location: Option<Location>, charter: Charter, state: State) -> Self {
         Self { location, charter, state, visitors: HashMap::new(), answers: Vec::new() }
     }
 
@@ -84,10 +102,38 @@ impl Tenant {
         &self.charter.name
     }
 
+    pub fn is_replicated(&self) -> bool {
+        matches!(self.state, State::Replicated(_))
+    }
+
+    pub fn observe(&mut self, event: Event, env: &Env) {
+        if let State::Replicated(replicated) = &mut self.state {
+            self.answers.extend(replicated.observe(event, &self.charter.name, env));
+        }
+    }
+
+    fn leadership(&mut self) -> Option<&mut Leadership> {
+        let State::Replicated(replicated) = &mut self.state else { return None };
+        replicated.leadership.as_deref_mut()
+    }
+
+    /// If it is in service.
+    fn domain(&mut self) -> Option<&mut Domain> {
+        match &mut self.state {
+            State::Serving(service) => Some(&mut service.domain),
+            State::Replicated(replicated) => replicated.leadership.as_mut().map(|it| &mut it.domain),
+            State::Down(_) => None,
+        }
+    }
+
     pub fn handle(&mut self, call: Call, request: DomainRequest, home: usize, env: &Env) {
         self.visitors.insert(call.connection, home);
         match &mut self.state {
             State::Serving(service) => service.handle(call, request, env),
+            State::Replicated(Replicated { leadership: Some(leadership), .. }) => {
+                leadership.handle(call, request, env)
+            }
+            State::Replicated(Replicated { refusal, .. }) => self.answers.push((call, Err(refusal.clone()))),
             State::Down(outage) => self.answers.push((call, Err(outage.error.clone()))),
         }
     }
@@ -97,6 +143,8 @@ impl Tenant {
         let has_visited = self.visitors.remove(&connection).is_some();
         if has_visited && let State::Serving(service) = &mut self.state {
             service.disconnect(connection, env);
+        } else if has_visited && let Some(leadership) = self.leadership() {
+            leadership.disconnect(connection, env);
         }
         has_visited
     }
@@ -109,14 +157,30 @@ impl Tenant {
             }
         };
         self.answers.drain(..).for_each(&mut deliver);
-        let State::Serving(service) = &mut self.state else { return };
-        service.domain.take_replies().for_each(deliver);
-        for (call, errand) in service.domain.take_errands() {
-            let Some(&home) = self.visitors.get(&call.connection) else { continue };
-            let responder = Responder { home: env.shared.shards[home].clone(), call, is_from_control: false };
-            errands::run(errand, responder, service, env);
+        let with_responder = |(call, errand): (Call, _)| {
+            let home = env.shared.shards[*self.visitors.get(&call.connection)?].clone();
+            Some((errand, Responder { home, call, is_from_control: false }))
+        };
+        match &mut self.state {
+            State::Serving(service) => {
+                service.domain.take_replies().for_each(deliver);
+                for (errand, responder) in
+                    service.domain.take_errands().into_iter().filter_map(with_responder)
+                {
+                    errands::run(errand, responder, service, env);
+                }
+                service.blobs.remove_freed(&mut service.domain, env);
+            }
+            State::Replicated(Replicated { leadership: Some(leadership), .. }) => {
+                leadership.ready.drain(..).for_each(deliver);
+                for (errand, responder) in
+                    leadership.domain.take_errands().into_iter().filter_map(with_responder)
+                {
+                    leadership.run(errand, responder, env);
+                }
+            }
+            State::Replicated(_) | State::Down(_) => {}
         }
-        service.blobs.remove_freed(&mut service.domain, env);
     }
 
     pub fn blob_stored(&mut self, stored: StoredBlob, env: &Env) {
@@ -125,18 +189,17 @@ impl Tenant {
                 service.blobs.stored(&mut service.domain, stored, env);
                 service.account.update(&service.domain, service.upkeep.disk_bytes());
             }
-            State::Down(_) => stored.refuse(),
+            State::Replicated(_) | State::Down(_) => stored.refuse(),
         }
     }
 
     /// Returns whether that may have given it work.
     pub fn follow_roster(&mut self, env: &Env) -> bool {
-        let State::Serving(service) = &mut self.state else { return false };
-        service.domain.set_roster(env.roster.clone(), env.now)
+        self.domain().is_some_and(|domain| domain.set_roster(env.roster.clone(), env.now))
     }
 
-    pub fn is_current(&self, attachment: &Attachment) -> bool {
-        matches!(&self.state, State::Serving(service) if service.domain.is_attachment_current(attachment))
+    pub fn is_current(&mut self, attachment: &Attachment) -> bool {
+        self.domain().is_some_and(|domain| domain.is_attachment_current(attachment))
     }
 
     pub fn written(&mut self, write: Write, result: io::Result<()>, env: &mut Env) {
@@ -144,6 +207,7 @@ impl Tenant {
             State::Serving(service) => {
                 service.written(write, result, env).unwrap_or_else(|failure| self.fail(&failure, env))
             }
+            State::Replicated(_) => unreachable!("it has no files"),
             State::Down(outage) => outage.jobs -= 1,
         }
     }
@@ -153,6 +217,7 @@ impl Tenant {
             State::Serving(service) => {
                 return service.finished(job, env).unwrap_or_else(|failure| self.fail(&failure, env));
             }
+            State::Replicated(_) => unreachable!("it has no files"),
             State::Down(outage) => outage,
         };
         outage.jobs -= 1;
@@ -160,7 +225,8 @@ impl Tenant {
         match result {
             Ok(loaded) => {
                 info!(domain = %self.charter.name, "recovered from what is stored");
-                self.state = State::Serving(Box::new(Service::start(self.location.number, *loaded, env)));
+                let number = self.location.as_ref().expect(ONLY_FILES_RECOVER).number;
+                self.state = State::Serving(Box::new(Service::start(number, *loaded, env)));
             }
             Err(cause) => {
                 let error = unavailable(&self.charter, &cause.into());
@@ -174,6 +240,9 @@ impl Tenant {
 
     /// Does all that is due, and says when it must be called again at the latest.
     pub fn advance(&mut self, env: &mut Env) -> Option<u64> {
+        if let Some(leadership) = self.leadership() {
+            return leadership.advance(env);
+        }
         if let State::Serving(service) = &mut self.state {
             match service.advance(env) {
                 Ok(()) => return service.next_deadline_ms(),
@@ -185,7 +254,8 @@ impl Tenant {
             Plan::Recover { at_ms } if env.now.monotonic_ms < *at_ms => return Some(*at_ms),
             Plan::Recover { .. } => {
                 outage.jobs += 1;
-                let (location, direct) = (self.location.clone(), env.shared.status.io.direct);
+                let (location, direct) =
+                    (self.location.clone().expect(ONLY_FILES_RECOVER), env.shared.status.io.direct);
                 let (buffers, nonce) = (env.shared.buffers.clone(), env.shared.entropy.nonce());
                 env.delegate(&env.shared.upkeep_pool, location.number, move || {
                     buffers.finish_removals();
@@ -202,13 +272,23 @@ impl Tenant {
 
     /// Returns whether it is in service.
     pub fn reconfigure(&mut self, env: &Env) -> bool {
+        if let Some(leadership) = self.leadership() {
+            leadership.reconfigure(env);
+            return true;
+        }
         let State::Serving(service) = &mut self.state else { return false };
         service.reconfigure(env);
         true
     }
 
     pub fn is_all_stored(&self) -> bool {
-        !matches!(&self.state, State::Serving(service) if !service.is_all_stored())
+        match &self.state {
+            State::Serving(service) => service.is_all_stored(),
+            State::Replicated(replicated) => {
+                replicated.leadership.as_ref().is_none_or(|it| it.is_all_stored())
+            }
+            State::Down(_) => true,
+        }
     }
 
     /// Its files and the end of its log, if it is in service.
@@ -231,6 +311,7 @@ impl Tenant {
                 info.usage.disk_bytes = service.upkeep.files.bytes();
                 info
             }
+            State::Replicated(replicated) => replicated.describe(&self.charter, uid)?,
             State::Down(_) => self.charter.is_administered_by(uid).then(|| self.charter.info())?,
         };
         info.shard = shard;
@@ -246,8 +327,12 @@ impl Tenant {
     fn go_down(&mut self, error: Error, plan: Plan, env: &Env) {
         let (jobs, high_water_marks) = match &self.state {
             State::Serving(service) => (service.jobs(), service.domain.high_water_marks()),
+            State::Replicated(replicated) => (0, replicated.high_water_marks()),
             State::Down(outage) => (outage.jobs, outage.high_water_marks),
         };
+        if let State::Replicated(replicated) = &mut self.state {
+            self.answers.extend(replicated.end_lead(&error, env));
+        }
         let outage = Outage { error: error.clone(), jobs, high_water_marks, plan };
         if let State::Serving(service) = std::mem::replace(&mut self.state, State::Down(outage)) {
             self.answers.extend(service.close(&error, env));

@@ -86,18 +86,25 @@ impl Facts {
 
     /// Applies a stored batch. What the restored checkpoint already covers goes into the history alone.
     pub fn replay(&mut self, batch: &[u8]) -> Result<(), Malformed> {
+        self.replay_at(batch, Now::default()).map(drop)
+    }
+
+    /// As `replay`, for a follower, whose history ages. Returns the batch's last index.
+    pub fn replay_at(&mut self, batch: &[u8], now: Now) -> Result<u64, Malformed> {
+        let mut last_index = 0;
         for record in Record::decode_batch(batch) {
             let record = record?;
+            last_index = record.index;
             if record.index > self.index {
-                self.apply(record, NO_BRANCH, Now::default())?;
+                self.apply(record, NO_BRANCH, now)?;
             } else if let Event::Commit(_, commit) = record.event {
                 self.recall(record.index, commit);
             }
         }
         self.state.publish(self.index);
-        self.forget(self.index, Now::default());
+        self.forget(self.index, now);
         self.forget_mentions();
-        Ok(())
+        Ok(last_index)
     }
 
     /// The blobs that keys and unsettled effects name. One can come twice.

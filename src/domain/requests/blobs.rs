@@ -8,10 +8,10 @@ use crate::domain::facts::Mention;
 use crate::domain::payload::Payload;
 use crate::domain::record::Event;
 use crate::domain::{BlobFile, Call, Domain, Now};
-use crate::protocol::ErrorKind::{BadState, NotFound};
+use crate::protocol::ErrorKind::{BadState, Invalid, NotFound};
 use crate::protocol::limits::check_size;
 use crate::protocol::{BlobOpen, BlobStore, BranchState, BufferAttach, Capability, Decision, Durability};
-use crate::protocol::{RejectReason, Text};
+use crate::protocol::{Error, RejectReason, Text};
 
 const BLOBS_MAX: u64 = 1_000_000;
 
@@ -54,8 +54,18 @@ impl Domain {
 
     pub(super) fn store_blob(&self, call: &Call, params: BlobStore) -> Handled {
         self.require(call.uid, Capability::Propose)?;
+        self.require_blobs()?;
         check_size("the blobs of a domain", self.blobs.count() + 1, BLOBS_MAX, "blobs")?;
         Ok(Step::Errand(Errand::StoreBlob { buffer: params.buffer, length: params.length }))
+    }
+
+    pub(super) fn require_blobs(&self) -> Result<(), Error> {
+        if self.charter().durability != Durability::ReplicatedDurable {
+            return Ok(());
+        }
+        Err(Invalid.because(
+            "a `replicated_durable` domain takes no blobs: their files would stay on one host; commit values of up to 1 MiB, or the address of data in shared storage",
+        ))
     }
 
     pub(super) fn open_blob(&self, call: &Call, params: &BlobOpen) -> Handled {
@@ -89,6 +99,7 @@ impl Domain {
     /// Checks that each blob that the payload names is here, and writes its size into the value.
     pub(super) fn resolve_blobs(&self, payload: &mut Payload) -> Result<(), Decision> {
         for blob in payload.blobs_mut() {
+            self.require_blobs().map_err(|refusal| rejected(RejectReason::Blob, refusal.message))?;
             let digest = blob.digest;
             let detail = match (self.blobs.get(&digest), blob.bytes) {
                 (None, _) => format!("this domain has no blob {digest}; store it again"),

@@ -269,8 +269,10 @@ impl Domain {
         let (used, quota) = (self.facts.memory_bytes(), self.limits.memory_bytes);
         if used + bytes > quota {
             let name = &self.charter().name;
+            let is_replicated = self.charter().durability == Durability::ReplicatedDurable;
+            let also = if is_replicated { "`replication.quota_bytes` and " } else { "" };
             return Some(format!(
-                "domain {name} uses {used} of its {quota} bytes of memory; {REMEDY} `domain.memory_bytes` in the config"
+                "domain {name} uses {used} of its {quota} bytes of memory; {REMEDY} {also}`domain.memory_bytes` in the config"
             ));
         }
         (self.footprint_bytes() + bytes > self.room.footprint_bytes).then(|| {

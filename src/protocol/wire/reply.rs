@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Encoding, Id, JSONRPC_VERSION};
-use crate::protocol::{Answer, Error, ErrorKind, Reply};
+use crate::protocol::{Answer, Error, ErrorKind, Reply, Text};
 
 #[derive(Serialize, Deserialize)]
 struct ErrorObject<'a> {
@@ -19,6 +19,8 @@ struct ErrorObject<'a> {
 #[derive(Serialize, Deserialize)]
 struct ErrorData {
     kind: ErrorKind,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    leader: Option<Text>,
 }
 
 pub fn encode_reply(encoding: Encoding, id: &Id, answer: &Answer, output: &mut Vec<u8>) {
@@ -31,11 +33,11 @@ pub fn encode_reply(encoding: Encoding, id: &Id, answer: &Answer, output: &mut V
         #[serde(skip_serializing_if = "Option::is_none")]
         error: Option<ErrorObject<'a>>,
     }
-    let error = answer.as_ref().err().map(|Error { kind, message }| ErrorObject {
+    let error = answer.as_ref().err().map(|Error { kind, message, leader }| ErrorObject {
         // JSON-RPC's codes for an invalid request and for a server's own errors. `kind` says more.
         code: if *kind == ErrorKind::Invalid { -32600 } else { -32000 },
         message: message.into(),
-        data: ErrorData { kind: *kind },
+        data: ErrorData { kind: *kind, leader: leader.clone() },
     });
     encoding.write(&Message { jsonrpc: JSONRPC_VERSION, id, result: answer.as_ref().ok(), error }, output);
 }
@@ -62,9 +64,10 @@ pub fn decode_reply<T: DeserializeOwned>(
     }
     match encoding.read(message, PhantomData::<Message<T>>)? {
         Message { id, result: Some(result), error: None } => Ok((id, Ok(result))),
-        Message { id, result: None, error: Some(ErrorObject { message, data, .. }) } => {
-            Ok((id, Err(Error { kind: data.kind, message: message.into_owned() })))
-        }
+        Message { id, result: None, error: Some(ErrorObject { message, data, .. }) } => Ok((
+            id,
+            Err(Error { kind: data.kind, message: message.into_owned(), leader: None }.led_by(data.leader)),
+        )),
         _ => Err("a reply needs exactly one of `result` and `error`".into()),
     }
 }

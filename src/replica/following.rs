@@ -1,0 +1,263 @@
+//! A domain's thread: follows the log, claims the lead when it is free, and follows again when it has lost it.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::{Receiver, RecvTimeoutError};
+use tracing::{info, warn};
+
+use super::catalog::Entry;
+use super::cluster::{Cluster, Share};
+use super::etcd::{Gateway, Span, Step};
+use super::follower::Follower;
+use super::layout::{CHECKPOINT, Checkpoint, Document, HEAD, Head, Keys, LEADER, Leader, unchanged};
+use super::leading::Leading;
+use super::term::Term;
+use super::{Error, Event};
+use crate::domain::{Charter, Digest, Now};
+use crate::protocol::Text;
+
+/// Between two looks at a log that is growing.
+const CHASE_PAUSE: Duration = Duration::from_millis(50);
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(250);
+/// Loading again is costly, and seldom helps.
+const PAUSE_AFTER_DAMAGE: Duration = Duration::from_secs(2);
+
+/// Is told once this daemon leads, or why it cannot.
+pub type Petition = Box<dyn FnOnce(Result<(), Error>) + Send>;
+
+pub enum Notice {
+    /// What a survey of the catalog found. It may be older than what the thread knows.
+    Seen(Sight, Share),
+    /// A survey failed, or did not find the domain.
+    Unseen,
+    Lead(Petition),
+    Stop,
+}
+
+/// What tells a follower that there is something to do.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Sight {
+    pub term: Option<Digest>,
+    log_end: u64,
+}
+
+impl Sight {
+    pub fn of(entry: &Entry) -> Self {
+        let term = entry.leader.as_ref().map(|leader| leader.value.term);
+        Self { term, log_end: entry.head.as_ref().map_or(0, |head| head.value.end.offset) }
+    }
+}
+
+/// A domain that this daemon does not lead.
+#[derive(Clone, Default, PartialEq)]
+pub struct Standing {
+    /// The host that does, as far as is known.
+    pub leader: Option<Text>,
+    /// How far this daemon has followed.
+    pub index: u64,
+    pub trouble: Option<Error>,
+}
+
+pub struct Replica {
+    pub cluster: Arc<Cluster>,
+    pub charter: Charter,
+    pub keys: Keys,
+    pub notices: Receiver<Notice>,
+    pub report: Box<dyn Fn(Event) + Send>,
+    pub share: Share,
+    pub petitions: Vec<Petition>,
+    follower: Option<Follower>,
+    standing: Standing,
+    sight: Option<Sight>,
+    has_led: bool,
+    started: Instant,
+}
+
+enum Next {
+    /// Look again after this long, or else when a survey shows news.
+    Look(Option<Duration>),
+    Lead(Term, Document<Head>, Document<Checkpoint>),
+}
+
+impl Replica {
+    pub fn new(
+        cluster: Arc<Cluster>,
+        charter: Charter,
+        notices: Receiver<Notice>,
+        report: Box<dyn Fn(Event) + Send>,
+    ) -> Self {
+        Self {
+            keys: Keys::new(&cluster.prefix, &charter),
+            share: Share::of(cluster.config().quota_bytes, 1, 0),
+            cluster,
+            charter,
+            notices,
+            report,
+            petitions: Vec::new(),
+            follower: None,
+            standing: Standing::default(),
+            sight: None,
+            has_led: false,
+            started: Instant::now(),
+        }
+    }
+
+    pub fn run(mut self) {
+        let mut pause = Some(Duration::ZERO);
+        while self.wait(pause) {
+            pause = match self.look() {
+                Ok(Next::Look(pause)) => pause,
+                Ok(Next::Lead(term, head, checkpoint)) => match self.lead(term, head, checkpoint) {
+                    Error::Stopping => break,
+                    Error::Deposed => Some(Duration::ZERO),
+                    _ => Some(PAUSE_AFTER_ERROR),
+                },
+                Err(Error::Stopping) => break,
+                Err(error) => {
+                    let is_damaged = matches!(error, Error::Damaged { .. });
+                    self.suffer(error);
+                    Some(if is_damaged { PAUSE_AFTER_DAMAGE } else { PAUSE_AFTER_ERROR })
+                }
+            };
+        }
+        let late =
+            self.notices.try_iter().filter_map(|it| if let Notice::Lead(it) = it { Some(it) } else { None });
+        self.petitions.drain(..).chain(late).for_each(|petition| petition(Err(Error::Gone)));
+    }
+
+    /// False once it must stop.
+    fn wait(&mut self, pause: Option<Duration>) -> bool {
+        let mut deadline = pause.map(|pause| Instant::now() + pause);
+        loop {
+            let notice = match deadline {
+                Some(deadline) => self.notices.recv_deadline(deadline),
+                None => self.notices.recv().map_err(Into::into),
+            };
+            match notice {
+                Ok(Notice::Seen(sight, share)) => {
+                    self.share = share;
+                    if self.sight != Some(sight) || sight.term.is_none() {
+                        deadline.get_or_insert_with(Instant::now);
+                    }
+                }
+                Ok(Notice::Unseen) => _ = deadline.get_or_insert_with(Instant::now),
+                Ok(Notice::Lead(petition)) => {
+                    self.petitions.push(petition);
+                    deadline = Some(Instant::now());
+                }
+                Err(RecvTimeoutError::Timeout) => return true,
+                Ok(Notice::Stop) | Err(RecvTimeoutError::Disconnected) => return false,
+            }
+        }
+    }
+
+    fn look(&mut self) -> Result<Next, Error> {
+        let etcd = self.cluster.etcd();
+        let entry = Entry::read(&etcd, &self.keys, &self.charter)?;
+        let failure = match self.catch_up_and_claim(&etcd, &entry) {
+            Err(failure @ Error::Damaged { .. }) => failure,
+            next => return next,
+        };
+        // What it had is no use now, but only a fresh load that fails on an unchanged checkpoint shows damage.
+        let was_following = self.follower.take().is_some();
+        let current = Entry::read(&etcd, &self.keys, &self.charter)?;
+        if was_following || current.checkpoint.map(|it| it.bytes) != entry.checkpoint.map(|it| it.bytes) {
+            info!(domain = %self.charter.name, "the log has moved on, so it loads the checkpoint: {failure}");
+            return Ok(Next::Look(Some(Duration::ZERO)));
+        }
+        // Another daemon may have a good copy in memory.
+        if let Some(own) = current.leader.filter(|leader| leader.value.process == self.cluster.process) {
+            let key = self.keys.document(LEADER);
+            etcd.transact(&[unchanged(&key, Some(&own))], &[Step::delete(&Span::only(&key))], &[])?;
+        }
+        Err(failure)
+    }
+
+    fn catch_up_and_claim(&mut self, etcd: &Gateway, entry: &Entry) -> Result<Next, Error> {
+        let missing = |which| Error::damaged(self.keys.document(which), "is missing");
+        let checkpoint = entry.checkpoint.clone().ok_or_else(|| missing(CHECKPOINT))?;
+        let head = entry.head.as_ref().ok_or_else(|| missing(HEAD))?.value;
+        let leader = entry.leader.as_ref().map(|leader| &leader.value);
+        let rival = leader.filter(|leader| !self.is_own(leader)).map(|leader| leader.host.clone());
+        if rival != self.standing.leader {
+            self.stand(Standing { leader: rival.clone(), ..self.standing.clone() });
+        }
+
+        let now = self.now();
+        let follower = match &mut self.follower {
+            Some(follower) => follower,
+            None => {
+                let mut loaded = Follower::load(etcd, &self.keys, &self.charter, &checkpoint.value)?;
+                loaded.read_to(etcd, head.end.offset, now)?;
+                self.follower.insert(loaded)
+            }
+        };
+        follower.read_to(etcd, head.end.offset, now)?;
+        follower.landmarks.start_at(checkpoint.value.log_start);
+        let standing = Standing { leader: rival, index: follower.facts.index(), trouble: None };
+
+        let has_moved = self.sight.replace(Sight::of(entry)) != self.sight;
+        if standing.leader.is_some() && self.petitions.is_empty() {
+            self.stand(standing);
+            return Ok(Next::Look(has_moved.then_some(CHASE_PAUSE)));
+        }
+        let term = Term { keys: self.keys.clone(), leader: Document::new(self.cluster.new_leader()) };
+        let Some(head) = term.claim(etcd, entry, self.cluster.lease.fresh(etcd)?)? else {
+            return Ok(Next::Look(Some(Duration::ZERO)));
+        };
+        follower.read_to(etcd, head.value.end.offset, now)?;
+        if follower.position() != head.value.end {
+            return Err(Error::damaged(self.keys.document(HEAD), "names another log than was read"));
+        }
+        Ok(Next::Lead(term, head, checkpoint))
+    }
+
+    /// A claim of this process, or at first one of its predecessor on the same store.
+    fn is_own(&self, leader: &Leader) -> bool {
+        leader.process == self.cluster.process || (leader.seat == self.cluster.seat && !self.has_led)
+    }
+
+    /// Returns what ended it.
+    fn lead(&mut self, term: Term, head: Document<Head>, checkpoint: Document<Checkpoint>) -> Error {
+        let Follower { facts, landmarks, .. } = self.follower.take().expect("a claim follows a load");
+        info!(domain = %self.charter.name, index = facts.index(), "leads");
+        self.has_led = true;
+        let mut leading = Leading::new(term, head, checkpoint, landmarks);
+        let end = leading.run(self, facts);
+        (self.standing, self.sight) = (Standing::default(), None);
+        if end != Error::Stopping {
+            self.suffer(end.clone());
+        }
+        leading.finish().map(thread::JoinHandle::join);
+        end
+    }
+
+    fn suffer(&mut self, trouble: Error) {
+        let kind = |error: &Error| std::mem::discriminant(error);
+        if self.standing.trouble.as_ref().map(kind) != Some(kind(&trouble)) {
+            warn!(domain = %self.charter.name, "is unavailable here: {trouble}");
+        }
+        if trouble != Error::Deposed {
+            self.petitions.drain(..).for_each(|petition| petition(Err(trouble.clone())));
+        }
+        let leader = self.standing.leader.clone().filter(|_| matches!(trouble, Error::Damaged { .. }));
+        self.stand(Standing { leader, trouble: Some(trouble), ..self.standing });
+    }
+
+    fn stand(&mut self, standing: Standing) {
+        if let Some(leader) = standing.leader.as_ref().filter(|_| standing.leader != self.standing.leader) {
+            info!(domain = %self.charter.name, ?leader, "follows");
+        }
+        if standing != self.standing {
+            self.standing = standing.clone();
+            (self.report)(Event::Follow(standing));
+        }
+    }
+
+    /// Only ages the history that watchers will find after a takeover.
+    fn now(&self) -> Now {
+        Now { monotonic_ms: self.started.elapsed().as_secs() * 1000, unix_ms: 0 }
+    }
+}

@@ -1,0 +1,160 @@
+//! The keys in etcd, and the documents that they hold. `docs/format.md` is the reference.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Error;
+use super::etcd::{Guard, Pair, Span};
+use super::stream::{Position, Stream};
+use crate::domain::{Charter, Digest};
+use crate::protocol::Text;
+
+const FORMAT_VERSION: u8 = 1;
+
+pub const CHARTER: &str = "charter";
+pub const CHECKPOINT: &str = "checkpoint";
+pub const HEAD: &str = "head";
+pub const LEADER: &str = "leader";
+
+/// A value, with the bytes that a guard compares.
+#[derive(Clone)]
+pub struct Document<T> {
+    pub value: T,
+    pub bytes: Vec<u8>,
+}
+
+/// Its key goes when its lease does.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Leader {
+    pub host: Text,
+    /// Stands for a host's store, which only one daemon can have open.
+    pub seat: Digest,
+    /// Random, and new at each start of a daemon.
+    pub process: Digest,
+    /// Random, and new at each claim.
+    pub term: Digest,
+}
+
+/// The end of the log. It outlives its domain, until a creation has raised the floors above it.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Head {
+    pub end: Position,
+    pub marks: Marks,
+}
+
+/// How far a domain has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Marks {
+    pub index: u64,
+    pub generation: u64,
+    pub memory_bytes: u64,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Checkpoint {
+    /// The log's length when the image was taken, which also names the image. 0 before the first.
+    pub covers: u64,
+    pub image_end: Position,
+    pub log_start: Landmark,
+}
+
+/// A place between two batches, and the last index before it.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Landmark {
+    pub position: Position,
+    pub index: u64,
+}
+
+/// One domain's keys.
+#[derive(Clone)]
+pub struct Keys {
+    /// Of its documents, which a later domain of its name takes over.
+    entry: String,
+    /// Of its log and images, which go by its identity.
+    data: String,
+    seed: u64,
+}
+
+impl<T> Document<T> {
+    pub fn new(value: T) -> Self
+    where
+        T: Serialize,
+    {
+        let mut bytes = vec![FORMAT_VERSION];
+        rmp_serde::encode::write_named(&mut bytes, &value).expect("memory takes any write");
+        Self { value, bytes }
+    }
+
+    pub fn read(Pair { key, value: bytes }: Pair) -> Result<Self, Error>
+    where
+        T: DeserializeOwned,
+    {
+        let value = match bytes.split_first() {
+            Some((&FORMAT_VERSION, body)) => {
+                rmp_serde::from_slice(body).map_err(|cause| format!("is damaged: {cause}"))
+            }
+            _ => Err(format!("is not in format {FORMAT_VERSION}, the latest that this smpdc reads")),
+        };
+        let value = value.map_err(|cause| Error::damaged(String::from_utf8_lossy(&key), cause))?;
+        Ok(Self { value, bytes })
+    }
+}
+
+/// That `key` still holds what was read from it.
+pub fn unchanged<T>(key: &str, document: Option<&Document<T>>) -> Guard {
+    Guard::holds(key, document.map(|document| &*document.bytes))
+}
+
+pub fn catalog_of(prefix: &str) -> String {
+    format!("{prefix}catalog/")
+}
+
+/// No domain's name starts with an underscore.
+pub fn floors_key(prefix: &str) -> String {
+    format!("{}_floors", catalog_of(prefix))
+}
+
+pub fn entry_of(prefix: &str, name: &str) -> String {
+    format!("{}{name}/", catalog_of(prefix))
+}
+
+impl Keys {
+    pub fn new(prefix: &str, charter: &Charter) -> Self {
+        // The identity is a secret, and keys show in messages.
+        let id = &blake3::hash(&charter.identity.0).to_hex()[..32];
+        let (entry, data) = (entry_of(prefix, &charter.name), format!("{prefix}data/{id}/"));
+        Self { entry, data, seed: charter.identity.short() }
+    }
+
+    pub fn document(&self, which: &str) -> String {
+        format!("{}{which}", self.entry)
+    }
+
+    pub fn documents(&self) -> Span {
+        Span::under(&self.entry)
+    }
+
+    pub fn all_data(&self) -> Span {
+        Span::under(&self.data)
+    }
+
+    pub fn log(&self) -> Stream {
+        Stream { directory: format!("{}log/", self.data), seed: self.seed }
+    }
+
+    pub fn image(&self, covers: u64) -> Stream {
+        Stream { directory: self.image_directory(covers), seed: self.seed ^ covers }
+    }
+
+    pub fn images_before(&self, covers: u64) -> Span {
+        Span(self.image_directory(0), self.image_directory(covers))
+    }
+
+    pub fn images_after(&self, covers: u64) -> Span {
+        Span(self.image_directory(covers + 1), self.image_directory(u64::MAX))
+    }
+
+    fn image_directory(&self, covers: u64) -> String {
+        format!("{}image/{covers:016x}/", self.data)
+    }
+}

@@ -1,0 +1,183 @@
+//! A domain's thread while it leads: stores rounds, and keeps what the domain takes of etcd within its share.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread::{self, JoinHandle};
+
+use crossbeam::channel::{Receiver, bounded, never, select, unbounded};
+use tracing::debug;
+
+use super::cluster::Share;
+use super::follower::Landmarks;
+use super::following::{Notice, Replica};
+use super::layout::{Checkpoint, Document, Head, Landmark, Marks};
+use super::records::{Reading, Records};
+use super::term::Term;
+use super::{Error, Event};
+use crate::domain::{Batch, Facts, Image};
+
+pub enum Order {
+    /// One at a time: the next waits for `Event::Confirmed`.
+    Round(Round),
+    /// Runs on another thread, with the log from about this index on.
+    Read(u64, Reading),
+}
+
+/// With no batch, it only confirms the lead.
+pub struct Round {
+    pub batch: Option<(Batch, Marks)>,
+    /// Of all up to the end of the batch.
+    pub image: Option<Box<Image>>,
+}
+
+/// What etcd's quota asks of a domain.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Pressure {
+    pub wants_image: bool,
+    /// Nothing more should be decided until a checkpoint is stored.
+    pub is_log_full: bool,
+    pub memory_bytes_max: u64,
+}
+
+type Stored = Result<Document<Checkpoint>, Error>;
+
+pub struct Leading {
+    term: Term,
+    head: Document<Head>,
+    checkpoint: Document<Checkpoint>,
+    landmarks: Landmarks,
+    checkpointer: Option<JoinHandle<()>>,
+    checkpointed: Receiver<Stored>,
+    is_over: Arc<AtomicBool>,
+}
+
+impl Leading {
+    pub fn new(
+        term: Term,
+        head: Document<Head>,
+        checkpoint: Document<Checkpoint>,
+        landmarks: Landmarks,
+    ) -> Self {
+        Self {
+            term,
+            head,
+            checkpoint,
+            landmarks,
+            checkpointer: None,
+            checkpointed: never(),
+            is_over: Arc::default(),
+        }
+    }
+
+    /// Returns what ended it.
+    pub fn run(&mut self, replica: &mut Replica, facts: Facts) -> Error {
+        let ((sender, orders), mut pressure) = (unbounded(), self.pressure(replica.share));
+        (replica.report)(Event::Lead(Box::new(facts), sender, pressure));
+        replica.petitions.drain(..).for_each(|petition| petition(Ok(())));
+        let end = loop {
+            let done = select! {
+                recv(orders) -> order => order.map_or(Err(Error::Stopping), |order| self.obey(order, replica)),
+                recv(replica.notices) -> notice => self.heed(notice.unwrap_or(Notice::Stop), replica),
+                recv(self.checkpointed) -> stored => {
+                    (self.checkpointer, self.checkpointed) = (None, never());
+                    stored.expect("a checkpointer reports").map(|stored| self.checkpoint = stored)
+                }
+            };
+            if let Err(end) = done {
+                break end;
+            }
+            if std::mem::replace(&mut pressure, self.pressure(replica.share)) != pressure {
+                (replica.report)(Event::Pressure(pressure));
+            }
+        };
+        self.is_over.store(true, Relaxed);
+        end
+    }
+
+    /// The thread that may still be storing a checkpoint.
+    pub fn finish(self) -> Option<JoinHandle<()>> {
+        self.checkpointer
+    }
+
+    fn obey(&mut self, order: Order, replica: &Replica) -> Result<(), Error> {
+        let Round { batch, image } = match order {
+            Order::Round(round) => round,
+            Order::Read(after_index, read) => {
+                let records = Records {
+                    cluster: replica.cluster.clone(),
+                    charter: replica.charter.clone(),
+                    term: self.term.clone(),
+                    start: self.landmarks.last_where(|landmark| landmark.index <= after_index),
+                    end: self.head.value.end.offset,
+                    after_index,
+                    is_over: self.is_over.clone(),
+                };
+                replica.cluster.readers.run(move || read.run(records));
+                return Ok(());
+            }
+        };
+        let etcd = replica.cluster.etcd();
+        match &batch {
+            Some((batch, marks)) => {
+                self.term.append(&etcd, &mut self.head, &batch.records, *marks)?;
+                self.landmarks.note(Landmark { position: self.head.value.end, index: batch.last_index });
+            }
+            None => self.term.confirm(&etcd)?,
+        }
+        if let Some(image) = image.filter(|_| self.pressure(replica.share).wants_image) {
+            self.start_checkpoint(image, replica)?;
+        }
+        (replica.report)(Event::Confirmed(batch.map(|(batch, _)| batch)));
+        Ok(())
+    }
+
+    fn heed(&mut self, notice: Notice, replica: &mut Replica) -> Result<(), Error> {
+        match notice {
+            Notice::Seen(sight, share) => {
+                replica.share = share;
+                if sight.term == Some(self.term.leader.value.term) {
+                    return Ok(());
+                }
+            }
+            Notice::Unseen => {}
+            Notice::Lead(petition) => replica.petitions.push(petition),
+            Notice::Stop => return Err(Error::Stopping),
+        }
+        self.term.confirm(&replica.cluster.etcd())?;
+        replica.petitions.drain(..).for_each(|petition| petition(Ok(())));
+        Ok(())
+    }
+
+    fn pressure(&self, share: Share) -> Pressure {
+        let Checkpoint { covers, image_end, .. } = self.checkpoint.value;
+        // In step with the image, so that images are at most about half of what is written.
+        let (grown, due) = (self.head.value.end.offset - covers, share.spacing_bytes.max(image_end.offset));
+        Pressure {
+            wants_image: grown >= due && self.checkpointer.is_none(),
+            is_log_full: grown >= 2 * due,
+            memory_bytes_max: share.memory_bytes_max,
+        }
+    }
+
+    fn start_checkpoint(&mut self, image: Box<Image>, replica: &Replica) -> Result<(), Error> {
+        let covers = self.head.value.end.offset;
+        // What stays behind the image is for followers that lag, and for watchers.
+        let kept_from = covers.saturating_sub(replica.share.spacing_bytes);
+        let log_start = self.landmarks.last_where(|landmark| landmark.position.offset <= kept_from);
+        self.landmarks.start_at(log_start);
+        let (cluster, term, previous) = (replica.cluster.clone(), self.term.clone(), self.checkpoint.clone());
+        let ((report, checkpointed), name) = (bounded(1), replica.charter.name.clone());
+        let store = move || -> Stored {
+            let etcd = cluster.etcd();
+            let stored = term.store_checkpoint(&etcd, &previous, &image, (covers, log_start))?;
+            cluster.compact(term.trim(&etcd, &previous.value, &stored.value)?);
+            debug!(domain = %name, bytes = stored.value.image_end.offset, "stored a checkpoint in etcd");
+            Ok(stored)
+        };
+        let spawned =
+            thread::Builder::new().name("etcd-image".into()).spawn(move || _ = report.send(store()));
+        self.checkpointer = Some(spawned.map_err(|cause| Error::Local(cause.to_string()))?);
+        self.checkpointed = checkpointed;
+        Ok(())
+    }
+}

@@ -1,0 +1,70 @@
+//! `replicated_durable` domains, which live wholly in an etcd cluster. `docs/replication.md` gives the design, and
+//! what is assumed of etcd.
+//!
+//! Everything here blocks, so none of it runs on a shard.
+
+mod catalog;
+mod cluster;
+mod config;
+pub mod etcd;
+mod follower;
+mod following;
+mod layout;
+mod leading;
+mod lease;
+mod records;
+mod stream;
+mod term;
+
+pub use catalog::Listing;
+pub use cluster::{Cluster, Handle};
+pub use config::Config;
+pub use following::Standing;
+pub use layout::Marks;
+pub use leading::{Order, Pressure, Round};
+pub use records::Reading;
+
+use crossbeam::channel::Sender;
+
+use crate::domain::{Batch, Facts};
+
+/// What a domain's replica tells whoever serves the domain.
+pub enum Event {
+    /// It does not lead. If it did, its last round may or may not be stored.
+    Follow(Standing),
+    /// It leads, from these facts on, and takes orders until the next `Follow`.
+    Lead(Box<Facts>, Sender<Order>, Pressure),
+    /// It still led at some moment after the round was ordered, and the round's batch is stored.
+    Confirmed(Option<Batch>),
+    Pressure(Pressure),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// A write may or may not have happened, and may still happen.
+    #[error("no quorum of etcd answered in time (`replication.timeout_ms` in the config); the last try: {0}")]
+    Silent(String),
+    /// As `Silent`, since an earlier try may have had no answer.
+    #[error("etcd refused: {0}")]
+    Refused(String),
+    #[error("etcd's key {key:?} {cause}")]
+    Damaged { key: String, cause: String },
+    #[error("this daemon's lead has ended")]
+    Deposed,
+    #[error(
+        "etcd has no record of it: it was deleted, or `replication` names another cluster or prefix than before"
+    )]
+    Gone,
+    #[error("cannot start a thread: {0}")]
+    Local(String),
+    #[error("the daemon is stopping")]
+    Stopping,
+}
+
+impl Error {
+    fn damaged(key: impl Into<String>, cause: impl ToString) -> Self {
+        Self::Damaged { key: key.into(), cause: cause.to_string() }
+    }
+}
+
+const UNPOISONED: &str = "a panic ends the process";
