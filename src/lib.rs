@@ -10,6 +10,8 @@ pub mod bench;
 #[doc(hidden)]
 pub mod buffers;
 #[cfg(feature = "daemon")]
+mod cards;
+#[cfg(feature = "daemon")]
 #[doc(hidden)]
 pub mod check;
 #[cfg(feature = "daemon")]

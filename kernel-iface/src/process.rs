@@ -139,9 +139,7 @@ impl Process {
 
     /// Its own pid, its parent's, and so on upward.
     pub fn lineage(&self) -> impl Iterator<Item = u32> {
-        const DEPTH_MAX: usize = 64;
-        let parent = |pid: &u32| numbers(&format!("/proc/{pid}"), "PPid:").ok()?.pop().filter(|&pid| pid > 0);
-        std::iter::successors(Some(self.task.id), parent).take(DEPTH_MAX)
+        lineage(self.task.id)
     }
 
     /// The NUMA nodes that its cpuset allows, as `0-1`.
@@ -208,6 +206,13 @@ fn read_lossy(path: &str) -> io::Result<String> {
 fn field(directory: &str, label: &str) -> io::Result<String> {
     let status = read_lossy(&format!("{directory}/status"))?;
     Ok(status.lines().find_map(|line| line.strip_prefix(label)).unwrap_or_default().trim().into())
+}
+
+/// `pid`, its parent's, and so on upward.
+pub fn lineage(pid: u32) -> impl Iterator<Item = u32> {
+    const DEPTH_MAX: usize = 64;
+    let parent = |pid: &u32| numbers(&format!("/proc/{pid}"), "PPid:").ok()?.pop().filter(|&pid| pid > 0);
+    std::iter::successors(Some(pid), parent).take(DEPTH_MAX)
 }
 
 fn numbers(directory: &str, label: &str) -> io::Result<Vec<u32>> {

@@ -90,10 +90,11 @@ fn table(flows: &[FlowInfo]) -> String {
             CpuList(&flow.cpus).to_string(),
             CpuList(&flow.numa_nodes).to_string(),
             hold,
+            flow.cards.as_ref().map_or("-".into(), |cards| format!("{:.12}", cards.fingerprint)),
         ]
     };
     output::aligned(
-        ["FLOW", "GENERATION", "UID", "PID", "CORES", "CPUS", "NODES", "HOLD"],
+        ["FLOW", "GENERATION", "UID", "PID", "CORES", "CPUS", "NODES", "HOLD", "CARDS"],
         flows.iter().map(row),
     )
 }

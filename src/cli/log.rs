@@ -50,6 +50,9 @@ fn row(commit: &CommitInfo) -> [String; 8] {
     if commit.epoch > 0 {
         key += &format!(" epoch={}", commit.epoch);
     }
+    if let Some(fingerprint) = &commit.fingerprint {
+        key += &format!(" cards={fingerprint:.12}");
+    }
     [
         commit.index.to_string(),
         humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_millis(commit.time_ms)).to_string(),

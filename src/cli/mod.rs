@@ -2,6 +2,7 @@
 
 mod bench;
 mod call;
+mod card;
 mod commit;
 mod config;
 mod deliver;
@@ -90,9 +91,11 @@ enum Command {
     #[command(name = doctor::gpu::HOLDER_COMMAND, hide = true)]
     GpuHolder { uuid: String },
     /// Run a command on its own cores, with its memory on their NUMA nodes
-    Run(run::Args),
+    Run(Box<run::Args>),
     /// List, move and release flows
     Flow(flow::Args),
+    /// Check, sign, replay and release the cards that say what a flow runs
+    Card(Box<card::Args>),
     /// Show a machine's packages, NUMA nodes, caches, cores, GPUs and disks
     Topology(topology::Args),
     /// Show how much of each quota you use
@@ -124,8 +127,9 @@ pub fn main() -> ExitCode {
         Command::Bench(args) => bench::run(args, &global),
         Command::GpuHolder { uuid } => doctor::gpu::hold(&global, &uuid),
         Command::CudaWorker { user } => crate::buffers::serve_cuda(&user).map_err(Into::into),
-        Command::Run(args) => run::run(args, &global),
+        Command::Run(args) => run::run(*args, &global),
         Command::Flow(args) => flow::run(args, &global),
+        Command::Card(args) => card::run(*args, &global),
         Command::Topology(args) => topology::run(args, &global),
         Command::Quota(args) => quota::run(args, &global),
         Command::Config(args) => config::run(args, &global),

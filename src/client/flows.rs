@@ -1,9 +1,12 @@
 //! Getting cores for this process, or for one of its threads.
 
 use std::marker::PhantomData;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use super::{Client, Error, FlowInfo, Prefer, Text};
-use crate::protocol::{FlowList, FlowMove, FlowRegister, FlowRelease, TopologyGet};
+use crate::protocol::paths::{CARD_FILES, SIGNATURE_FILE, find_card};
+use crate::protocol::{CardTexts, FlowList, FlowMove, FlowRegister, FlowRelease, TopologyGet};
 
 /// A flow to register. The default is one core, anywhere. A plain name converts into one.
 #[derive(Clone, Debug)]
@@ -45,6 +48,62 @@ impl Flow {
     /// Takes the name even while another process of this user holds it.
     pub fn takeover(self, takeover: bool) -> Self {
         Self(FlowRegister { takeover, ..self.0 })
+    }
+
+    /// Runs under signed cards, which give its cores and GPU. Its commits then carry their fingerprint.
+    pub fn cards(self, cards: Cards) -> Self {
+        Self(FlowRegister { cards: Some(Box::new(cards.0)), ..self.0 })
+    }
+}
+
+/// A pipeline card, a parameter card, an environment lock and their signature.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Cards(CardTexts);
+
+impl Cards {
+    /// From their texts, in YAML or JSON.
+    pub fn new(
+        pipeline: impl Into<String>,
+        params: impl Into<String>,
+        env: impl Into<String>,
+        signature: impl Into<String>,
+    ) -> Self {
+        let [pipeline, params, env, signature] =
+            [pipeline.into(), params.into(), env.into(), signature.into()];
+        Self(CardTexts { pipeline, params, env, signature, ..CardTexts::default() })
+    }
+
+    /// From a folder that `smpdc card init` or `smpdc card archive` has laid out.
+    pub fn read(folder: impl AsRef<Path>) -> io::Result<Self> {
+        let folder = folder.as_ref();
+        let read = |names: &[&str]| -> io::Result<Option<String>> {
+            let named = |path: PathBuf| {
+                fs::read_to_string(&path)
+                    .map_err(|cause| io::Error::new(cause.kind(), format!("{path:?}: {cause}")))
+            };
+            find_card(folder, names)?.map(named).transpose()
+        };
+        let require = |names: &[&str]| {
+            read(names)?.ok_or_else(|| {
+                io::Error::new(io::ErrorKind::NotFound, format!("{folder:?} has no {}", names[0]))
+            })
+        };
+        let [pipeline, params, env, r#override] = CARD_FILES;
+        let cards =
+            Self::new(require(pipeline)?, require(params)?, require(env)?, require(&[SIGNATURE_FILE])?);
+        Ok(Self(CardTexts { r#override: read(r#override)?, ..cards.0 }))
+    }
+
+    /// The text of an override, which the signature must cover.
+    pub fn with_override(self, text: impl Into<String>) -> Self {
+        Self(CardTexts { r#override: Some(text.into()), ..self.0 })
+    }
+
+    /// States a library of the lock that this program has and the system does not, such as `onnxruntime-1.20.1`.
+    pub fn library(mut self, name_and_version: impl Into<Text>) -> Self {
+        self.0.libraries.push(name_and_version.into());
+        self
     }
 }
 

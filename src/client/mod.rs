@@ -38,6 +38,7 @@ mod owner;
 mod payload;
 mod pending;
 mod reconcile;
+mod releases;
 mod retry;
 mod rounds;
 mod tentative;
@@ -53,7 +54,7 @@ pub use daemon::Client;
 pub use domain::Domain;
 pub use error::Error;
 pub use executor::{Executor, FlowWorker, Task};
-pub use flows::{Destination, Flow, PinnedThread};
+pub use flows::{Cards, Destination, Flow, PinnedThread};
 #[cfg(feature = "cuda")]
 pub use gpu::{Completion, DevicePending, DeviceWork, GpuBuffer, StaleBuffer};
 pub use messages::{Budget, Cause, Message, Received};
@@ -61,6 +62,7 @@ pub use options::{Dialer, Options};
 pub use owner::Owner;
 pub use pending::Pending;
 pub use reconcile::{Attempt, Reconciled};
+pub use releases::Report;
 pub use rounds::{Candidate, Round};
 pub use tentative::{Committed, Tentative};
 pub use verdict::{Committing, Verdict};
@@ -82,6 +84,8 @@ pub use crate::protocol::{
     MessageInfo, MessageSent, Participant, Phase, Read, RoundInfo, RoundMode, RoundOpened, RoundOutcome,
     RoundPolicy, RoundState, Split, Submitted, Tolerance, Write,
 };
+#[doc(inline)]
+pub use crate::protocol::{Edition, FlowCards, Health, ReleaseInfo};
 
 /// Rounds up, so that a short time never turns into none.
 fn milliseconds(duration: std::time::Duration) -> u64 {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use kernel_iface::process::ticks_since_boot;
+use kernel_iface::process::{lineage, ticks_since_boot};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{getsockopt, sockopt};
 use tracing::warn;
@@ -57,8 +57,9 @@ impl Acceptor {
 
     fn admit(&mut self, socket: UnixStream) -> io::Result<()> {
         let credentials = getsockopt(&socket, sockopt::PeerCredentials)?;
-        let (uid, peer) =
-            (credentials.uid(), Peer { pid: credentials.pid().unsigned_abs(), accepted: ticks_since_boot() });
+        let (uid, pid) = (credentials.uid(), credentials.pid().unsigned_abs());
+        let peer =
+            Peer { pid, accepted: ticks_since_boot(), carded_ancestor: self.carded_ancestor(uid, pid) };
         let _seats = match self.seats_for(uid) {
             Ok(seats) => seats,
             Err(refusal) => {
@@ -73,6 +74,15 @@ impl Acceptor {
             usize::try_from(self.accepted % self.shared.shards.len() as u64).expect("it is below a length");
         self.shared.shards[shard].send(Message::Adopt(Box::new(Connection::new(caller)), None));
         Ok(())
+    }
+
+    /// Only users who have a flow with cards pay for the walk.
+    fn carded_ancestor(&self, uid: u32, pid: u32) -> u32 {
+        let stamps = &self.shared.roster().stamps;
+        if stamps.contains_key(&pid) || !stamps.values().any(|stamp| stamp.uid == uid) {
+            return 0;
+        }
+        lineage(pid).find(|ancestor| stamps.contains_key(ancestor)).unwrap_or(0)
     }
 
     fn seats_for(&self, uid: u32) -> Result<[Share; 2], Error> {

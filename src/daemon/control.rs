@@ -39,7 +39,7 @@ impl Control {
         }
     }
 
-    fn handle(&mut self, caller: &Caller, request: DaemonRequest, responder: Responder) {
+    fn handle(&mut self, caller: &Arc<Caller>, request: DaemonRequest, responder: Responder) {
         use DaemonRequest as R;
         let answer = match request {
             R::DaemonStatus(_) => Ok(self.shared.status.clone().into()),
@@ -64,7 +64,7 @@ impl Control {
             R::BufferRelease(params) => return leases::release(&self.shared, &params, responder),
             R::BufferLaunch(params) => return leases::launch(&self.shared, params, responder),
             R::BufferStatus(params) => return leases::status(&self.shared, &params, responder),
-            R::FlowRegister(params) => self.flows.register(caller, &params, &self.shared.config()),
+            R::FlowRegister(params) => return self.flows.register(caller.clone(), params, responder),
             R::FlowMove(params) => {
                 let allowance_of = |uid| self.shared.config().allowance_of(uid);
                 self.flows.table().relocate(caller.uid, &params, allowance_of).map(Into::into)

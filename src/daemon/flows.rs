@@ -7,27 +7,28 @@ use std::thread;
 
 use kernel_iface::process::Peer;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use topology::Machine;
+use topology::{Gpu, Machine};
 
-use super::config::Config;
 use super::connection::Caller;
-use super::mailbox::Message;
+use super::mailbox::{Message, Responder};
 use super::shared::Shared;
+use crate::cards;
 use crate::flows::FlowTable;
-use crate::protocol::{Answer, Empty, FlowRegister, FlowRelease};
+use crate::protocol::{Answer, Empty, FlowInfo, FlowRegister, FlowRelease};
 
 #[derive(Clone)]
 pub struct Flows {
     table: Arc<Mutex<FlowTable>>,
     shared: Arc<Shared>,
+    gpus: Arc<[Gpu]>,
 }
 
 impl Flows {
     pub fn start(data: &Path, machine: Machine, shared: &Arc<Shared>) -> anyhow::Result<Self> {
-        let status = &shared.status;
+        let (status, gpus) = (&shared.status, machine.gpus.as_slice().into());
         let table = FlowTable::open(data, machine, status.shards.iter().map(|shard| shard.cpu).collect())?;
         let exits = table.as_fd().try_clone_to_owned()?;
-        let flows = Self { table: Arc::new(Mutex::new(table)), shared: shared.clone() };
+        let flows = Self { table: Arc::new(Mutex::new(table)), shared: shared.clone(), gpus };
         flows.publish(&flows.table());
         let watched = flows.clone();
         thread::Builder::new().name("flows".into()).spawn(move || {
@@ -54,12 +55,24 @@ impl Flows {
         self.table().node_of(caller.peer.pid)
     }
 
-    pub fn register(&self, caller: &Caller, params: &FlowRegister, config: &Config) -> Answer {
+    /// Cards are checked on a pool, so that nobody else waits for that.
+    pub fn register(&self, caller: Arc<Caller>, params: FlowRegister, responder: Responder) {
+        if params.cards.is_none() {
+            return responder.respond(self.admit(&caller, params));
+        }
+        let flows = self.clone();
+        self.shared.errand_pool.run(move || responder.respond(flows.admit(&caller, params)));
+    }
+
+    fn admit(&self, caller: &Caller, mut params: FlowRegister) -> Answer {
+        let config = self.shared.config();
+        let cards = cards::admit(&mut params, &config.cards, &self.gpus)?;
         let peer = Peer::of(caller.socket.as_fd(), caller.peer.accepted);
         let mut table = self.table();
-        let flow = table.register(caller.uid, peer, params, &config.allowance_of(caller.uid))?;
+        let flow =
+            table.register(caller.uid, peer, &params, cards.as_ref(), &config.allowance_of(caller.uid))?;
         self.publish(&table);
-        Ok(flow.into())
+        Ok(FlowInfo { cards: cards.map(Box::new), ..flow }.into())
     }
 
     pub fn release(&self, uid: u32, params: &FlowRelease) -> Answer {
@@ -74,5 +87,6 @@ impl Flows {
     fn publish(&self, table: &FlowTable) {
         let roster = Arc::new(table.roster());
         self.shared.shards.iter().for_each(|shard| shard.send(Message::Roster(roster.clone())));
+        self.shared.set_roster(roster);
     }
 }

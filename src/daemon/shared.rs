@@ -10,6 +10,7 @@ use super::config::Config;
 use super::entropy::Entropy;
 use super::mailbox::{ControlMessage, Mailbox};
 use crate::buffers::Buffers;
+use crate::diffusion::Roster;
 use crate::pool::Pool;
 use crate::protocol::{Error, ErrorKind, Status, Text};
 
@@ -21,6 +22,7 @@ pub struct Shared {
     pub shards: Vec<Mailbox>,
     pub control: Sender<ControlMessage>,
     pub routes: Routes,
+    pub roster: RwLock<Arc<Roster>>,
     pub buffers: Arc<Buffers>,
     /// The footprints of all domains.
     pub memory: Arc<Budget>,
@@ -45,6 +47,15 @@ impl Shared {
         let (done, is_done) = bounded(0);
         _ = self.control.send(message(done));
         _ = is_done.recv_timeout(super::DRAIN_WAIT);
+    }
+
+    /// A shard has its own copy, in `Env`.
+    pub fn roster(&self) -> Arc<Roster> {
+        self.roster.read().expect(UNPOISONED).clone()
+    }
+
+    pub fn set_roster(&self, roster: Arc<Roster>) {
+        *self.roster.write().expect(UNPOISONED) = roster;
     }
 
     pub fn set_config(&self, config: Config) {

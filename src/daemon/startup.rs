@@ -51,6 +51,7 @@ pub fn start_shards(
         shards,
         control,
         routes: Routes::default(),
+        roster: Default::default(),
         buffers,
         memory: Arc::default(),
         users: Users::default(),

@@ -15,7 +15,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 pub use mailbox::Phases;
-pub use roster::{Member, Roster};
+pub use roster::{Member, Roster, Stamp};
 
 use crate::protocol::ErrorKind::{BadState, Limit, NotFound};
 use crate::protocol::limits::check_size;

@@ -1,6 +1,7 @@
 //! The registered flows, as plain data.
 
 use std::collections::BTreeMap;
+use std::ops::{Deref, DerefMut};
 
 use crate::protocol::Text;
 
@@ -16,4 +17,38 @@ pub struct Member {
     pub thread: Option<Task>,
 }
 
-pub type Roster = BTreeMap<Text, Member>;
+/// The cards that a process runs under.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Stamp {
+    pub uid: u32,
+    pub started: u64,
+    pub fingerprint: Text,
+}
+
+/// The flows by name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Roster {
+    pub members: BTreeMap<Text, Member>,
+    /// By process id.
+    pub stamps: BTreeMap<u32, Stamp>,
+}
+
+impl FromIterator<(Text, Member)> for Roster {
+    fn from_iter<I: IntoIterator<Item = (Text, Member)>>(members: I) -> Self {
+        Self { members: members.into_iter().collect(), stamps: BTreeMap::new() }
+    }
+}
+
+impl Deref for Roster {
+    type Target = BTreeMap<Text, Member>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.members
+    }
+}
+
+impl DerefMut for Roster {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.members
+    }
+}

@@ -106,6 +106,8 @@ pub struct Peer {
     pub pid: u32,
     /// When the connection was accepted, in the kernel's ticks since boot.
     pub accepted: u64,
+    /// The nearest of its ancestors that then had cards, or 0.
+    pub carded_ancestor: u32,
 }
 
 /// Who asked. It comes back with the reply.

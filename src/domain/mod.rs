@@ -14,6 +14,7 @@ mod holds;
 mod journal;
 mod payload;
 mod record;
+mod release;
 mod requests;
 mod rounds;
 mod schedule;

@@ -130,8 +130,8 @@ pub fn effect_bytes(effect: &Effect) -> u64 {
 
 /// At least the bytes of a commit's record.
 pub fn record_bytes(writes: &[Write], effects: &[Effect], settles: usize) -> u64 {
-    /// Three labels, a role, three digests and some numbers.
-    const FIXED_BYTES: u64 = 1152;
+    /// Three labels, a role, three digests, a fingerprint and some numbers.
+    const FIXED_BYTES: u64 = 1280;
     let writes: u64 = writes.iter().map(|write| write_bytes(&write.key, &write.change)).sum();
     FIXED_BYTES + writes + effects.iter().map(effect_bytes).sum::<u64>() + 16 * settles as u64
 }

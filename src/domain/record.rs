@@ -57,6 +57,9 @@ pub struct Ruling {
     /// The role and generation whose fence was verified. `None` for a fence without a role.
     pub owner: Option<(Text, u64)>,
     pub durability: Durability,
+    /// Of the cards that the caller ran under.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fingerprint: Option<Text>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -139,7 +142,7 @@ impl Record {
             Event::Abort(ruling) => (ruling, None),
             _ => return None,
         };
-        let Ruling { op, namespace, schema, epoch, key_digest, uid, owner, durability } = ruling;
+        let Ruling { op, namespace, schema, epoch, key_digest, uid, owner, durability, fingerprint } = ruling;
         let (role, generation) = owner.unzip();
         let commit = commit.as_ref();
         Some(CommitInfo {
@@ -159,6 +162,7 @@ impl Record {
             effects: commit.map_or(0, |commit| commit.effects.len()),
             key_digest: key_digest.to_text(),
             payload_digest: commit.map(|commit| commit.payload_digest.to_text()),
+            fingerprint,
         })
     }
 }

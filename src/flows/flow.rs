@@ -4,7 +4,7 @@ use kernel_iface::process::{Process, Task};
 use serde::{Deserialize, Serialize};
 use topology::Occupancy;
 
-use crate::protocol::{Enforcement, FlowInfo, FlowRegister, Prefer, Text};
+use crate::protocol::{Enforcement, FlowCards, FlowInfo, FlowRegister, Prefer, Text};
 
 #[derive(Debug)]
 pub struct Flow {
@@ -31,6 +31,9 @@ pub struct Grant {
     pub home_cgroup: Option<String>,
     /// Why an exclusive flow has no partition.
     pub note: Option<String>,
+    /// Without their settings.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cards: Option<FlowCards>,
 }
 
 /// A [`Task`] as it is stored.
@@ -106,6 +109,7 @@ impl Grant {
                 None => Enforcement::Affinity,
             },
             note: self.note.clone(),
+            cards: self.cards.clone().map(Box::new),
         }
     }
 }

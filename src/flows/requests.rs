@@ -14,7 +14,7 @@ use super::table::FlowTable;
 use super::{exclusive, pin};
 use crate::domain::ROOT_UID;
 use crate::protocol::ErrorKind::{BadState, Denied, Held, Limit, NotFound, Unavailable};
-use crate::protocol::{Error, FlowInfo, FlowMove, FlowRegister, FlowRelease, Text};
+use crate::protocol::{Error, FlowCards, FlowInfo, FlowMove, FlowRegister, FlowRelease, Text};
 
 /// Each costs a descriptor.
 pub const FLOWS_MAX: usize = 8192;
@@ -25,9 +25,12 @@ impl FlowTable {
         uid: u32,
         peer: io::Result<Peer>,
         request: &FlowRegister,
+        cards: Option<&FlowCards>,
         allowance: &Allowance,
     ) -> Result<FlowInfo, Error> {
         let (process, mut grant) = self.applicant(uid, peer, request)?;
+        grant.cards = cards.map(|cards| FlowCards { settings: Default::default(), ..cards.clone() });
+        self.check_one_fingerprint(&grant)?;
         match self.flows.get(&request.flow).map(|flow| &flow.grant) {
             None if self.flows.len() >= FLOWS_MAX => {
                 return Err(
@@ -43,7 +46,9 @@ impl FlowTable {
             Some(held) => {
                 check_owner(uid, held)?;
                 // A repeat, after a lost reply say, gets the same answer.
-                if held.has_same_holder(&grant) && held.wishes == grant.wishes {
+                if held.has_same_holder(&grant)
+                    && (&held.wishes, &held.cards) == (&grant.wishes, &grant.cards)
+                {
                     let held = self.flows.remove(&request.flow).expect("it was just found");
                     return Ok(self.seated(held));
                 }
@@ -113,6 +118,19 @@ impl FlowTable {
         Ok(())
     }
 
+    /// A connection says which process made it, and not which thread.
+    fn check_one_fingerprint(&self, grant: &Grant) -> Result<(), Error> {
+        let Some(cards) = &grant.cards else { return Ok(()) };
+        let differs = |other: &&Grant| {
+            (other.process == grant.process && other.flow != grant.flow)
+                && other.cards.as_ref().is_some_and(|theirs| theirs.fingerprint != cards.fingerprint)
+        };
+        self.flows.values().map(|flow| &flow.grant).find(differs).map_or(Ok(()), |other| {
+            Err(BadState
+                .because(format_args!("this process already runs under other cards, as flow {}", other.flow)))
+        })
+    }
+
     /// The caller's process, and its grant as yet without cores.
     fn applicant(
         &self,
@@ -139,6 +157,7 @@ impl FlowTable {
             numa_nodes: Vec::new(),
             home_cgroup: None,
             note: None,
+            cards: None,
         };
         Ok((process, grant))
     }

@@ -15,7 +15,7 @@ use super::choose::{Floor, Holdings};
 use super::flow::{Flow, Grant};
 use super::ledger::Ledger;
 use super::{exclusive, pin};
-use crate::diffusion::{Member, Roster};
+use crate::diffusion::{Member, Roster, Stamp};
 use crate::protocol::{Flows, Text, Topology};
 
 pub struct FlowTable {
@@ -88,7 +88,14 @@ impl FlowTable {
             process: (grant.process.id, grant.process.started),
             thread: grant.thread.map(|thread| (thread.task.id, thread.task.started)),
         };
-        self.flows.iter().map(|(name, flow)| (name.clone(), member(&flow.grant))).collect()
+        let stamp = |Flow { grant, .. }: &Flow| {
+            let fingerprint = grant.cards.as_ref()?.fingerprint.clone();
+            Some((grant.process.id, Stamp { uid: grant.uid, started: grant.process.started, fingerprint }))
+        };
+        Roster {
+            members: self.flows.iter().map(|(name, flow)| (name.clone(), member(&flow.grant))).collect(),
+            stamps: self.flows.values().filter_map(stamp).collect(),
+        }
     }
 
     pub fn holdings(&self, uid: u32) -> Holdings {

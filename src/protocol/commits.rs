@@ -55,6 +55,9 @@ results! {
         effects: usize,
         key_digest: Text,
         payload_digest: Option<Text>,
+        /// Of the cards that its flow ran under.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        fingerprint: Option<Text>,
     };
 }
 

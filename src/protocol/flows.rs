@@ -1,7 +1,7 @@
 //! `flow.*` and `topology.get`.
 
 use super::ErrorKind::Invalid;
-use super::limits::{check_count, check_label, check_name};
+use super::limits::{CARD_BYTES_MAX, check_count, check_label, check_name, check_size};
 use super::{Error, Text, Validate};
 
 words! {
@@ -25,6 +25,13 @@ words! {
 }
 
 params! {
+    /// The texts of a flow's cards, in YAML or JSON.
+    CardTexts { pipeline: String, params: String, env: String, signature: String } optional {
+        r#override: Option<String>,
+        /// What the caller has and the daemon cannot see, as `name-version`.
+        libraries: Vec<Text>,
+    };
+
     FlowRegister { flow: Text } optional {
         cores: Option<usize>,
         exclusive: bool,
@@ -33,6 +40,7 @@ params! {
         prefer: Prefer,
         tid: Option<u32>,
         takeover: bool,
+        cards: Option<Box<CardTexts>>,
     };
     FlowMove { flow: Text } optional {
         cores: Option<usize>,
@@ -70,6 +78,18 @@ results! {
         /// Why an exclusive flow has no partition.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         note: Option<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        cards: Option<Box<FlowCards>>,
+    };
+    /// The cards that a flow runs under.
+    FlowCards {
+        fingerprint: Text,
+        /// Who signed them, as the trusted keys name them, and with which key.
+        signer: Text,
+        key_id: Text,
+        /// The composed settings. Only the reply to a registration has them.
+        #[serde(default, skip_serializing_if = "serde_json::Map::is_empty")]
+        settings: serde_json::Map<String, serde_json::Value>,
     };
     Flows { flows: Vec<FlowInfo> };
 }
@@ -90,9 +110,20 @@ fn check_wishes(cores: Option<usize>, near: Option<&Text>, gpu: Option<&Text>) -
     gpu.into_iter().try_for_each(|gpu| check_label("gpu", gpu))
 }
 
+impl Validate for CardTexts {
+    fn validate(&self) -> Result<(), Error> {
+        let mut texts =
+            [&self.pipeline, &self.params, &self.env, &self.signature].into_iter().chain(&self.r#override);
+        texts.try_for_each(|text| check_size("a card", text.len(), CARD_BYTES_MAX, "bytes"))?;
+        check_count("libraries", self.libraries.len())?;
+        self.libraries.iter().try_for_each(|library| check_label("a library", library))
+    }
+}
+
 impl Validate for FlowRegister {
     fn validate(&self) -> Result<(), Error> {
         check_name("flow", &self.flow)?;
+        self.cards.iter().try_for_each(|cards| cards.validate())?;
         check_wishes(self.cores, self.near.as_ref(), self.gpu.as_ref())
     }
 }

@@ -144,6 +144,12 @@ protocol! {
         "round.cancel" => RoundCancel -> Empty,
         "round.evidence" => RoundEvidence -> Evidence,
         "round.split" => RoundSplit -> Split,
+        "release.canary" => ReleaseCanary -> ReleaseInfo,
+        "release.promote" => ReleasePromote -> ReleaseInfo,
+        "release.rollback" => ReleaseRollback -> ReleaseInfo,
+        "release.report" => ReleaseReport -> ReleaseInfo,
+        "release.status" => ReleaseStatus -> ReleaseInfo,
+        "release.history" => ReleaseHistory -> ReleaseEvents,
     }
 }
 
@@ -209,6 +215,8 @@ replies! {
     RoundInfo with writes,
     Evidence,
     Split with shards,
+    ReleaseInfo,
+    ReleaseEvents with events,
 }
 
 /// What the daemon says to a request.

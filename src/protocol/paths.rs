@@ -1,7 +1,7 @@
 //! Where a daemon started without flags lives, and so where clients look for it.
 
-use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::{env, io};
 
 use nix::unistd::geteuid;
 
@@ -36,4 +36,24 @@ pub fn client_socket() -> PathBuf {
 
 fn directory_in(variable: &str) -> Option<PathBuf> {
     env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute())
+}
+
+/// What the pipeline card, the parameter card, the lock and the override may be called in their folder.
+pub const CARD_FILES: [&[&str]; 4] = [
+    &["pipeline.yaml", "pipeline.yml", "pipeline.json", "IPC.yaml"],
+    &["params.yaml", "params.yml", "params.json", "PC.yaml"],
+    &["env.yaml", "env.yml", "env.json", "EnvLock.yaml"],
+    &["override.yaml", "override.yml", "override.json", "Override.yaml"],
+];
+pub const SIGNATURE_FILE: &str = "signature.asc";
+
+/// The one of `names` that is in `folder`.
+pub fn find_card(folder: &Path, names: &[&str]) -> io::Result<Option<PathBuf>> {
+    let mut found = names.iter().map(|name| folder.join(name)).filter(|path| path.exists());
+    match (found.next(), found.next()) {
+        (Some(one), Some(other)) => {
+            Err(io::Error::other(format!("{one:?} and {other:?} are the same card; keep one")))
+        }
+        (one, _) => Ok(one),
+    }
 }

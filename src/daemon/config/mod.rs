@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub use quota::{Host, Quota};
 
+use crate::cards::TrustFiles;
 use crate::delivery::Target;
 use crate::domain::{Limits, ROOT_UID};
 use crate::flows::{Allowance, Holdings};
@@ -49,6 +50,7 @@ pub struct Config {
     /// For single users, administrators too.
     pub users: BTreeMap<User, QuotaTable>,
     pub flows: FlowSettings,
+    pub cards: TrustFiles,
     /// Where the daemon itself delivers effects.
     pub targets: BTreeMap<Text, Target>,
     /// The etcd cluster of `replicated_durable` domains.
@@ -80,6 +82,7 @@ impl Default for Config {
             quota: QuotaTable::default(),
             users: BTreeMap::new(),
             flows: FlowSettings::default(),
+            cards: TrustFiles::default(),
             targets: BTreeMap::new(),
             replication: None,
         }
@@ -97,6 +100,7 @@ impl Config {
         let shards = self.shards.map_or(0, NonZeroUsize::get).max(self.shard_cpus.len());
         ensure!(shards <= SHARDS_MAX, "{shards} shards are over the limit of {SHARDS_MAX}");
         ensure!(self.connections > 0, "with `connections = 0` nobody could use the daemon");
+        self.cards.check()?;
         self.targets.iter().try_for_each(|(name, target)| target.check(name))?;
         self.replication.iter().try_for_each(replica::Config::check)?;
         Ok(self)

@@ -92,7 +92,7 @@ impl Domain {
         let (proposed, payload) =
             branch.proposed.as_ref().zip(branch.frozen.as_deref()).expect("it is bound");
         self.require_scope(call.uid, settles)?;
-        let ruling = self.admit(call.uid, fence, proposed, payload)?;
+        let ruling = self.admit(call, fence, proposed, payload)?;
         let seen =
             |key: &str| self.facts.state.at(key, branch.view.snapshot).map_or(0, |(version, _)| version);
         let accepted =

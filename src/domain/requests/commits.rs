@@ -26,7 +26,7 @@ impl Domain {
             Witness { snapshot: None, reads: reads.len(), ranges: ranges.len(), evidence: None };
         let decide = || {
             self.require_scope(call.uid, &settles)?;
-            let ruling = self.admit(call.uid, &fence, &proposed, &payload)?;
+            let ruling = self.admit(call, &fence, &proposed, &payload)?;
             let contradicts = |input: &Read| {
                 reads.iter().any(|read| read.key == input.key && read.version != input.version)
             };
@@ -61,13 +61,13 @@ impl Domain {
     /// Checks the epoch, the earlier decision and the fence. The error may be `already_decided`.
     pub(super) fn admit(
         &self,
-        uid: u32,
+        call: &Call,
         fence: &str,
         proposed: &Proposed,
         payload: &Payload,
     ) -> Result<Ruling, Decision> {
         match self.facts.ledger.find(&proposed.key, proposed.key_digest) {
-            Prior::Absent => self.ruling(uid, fence, proposed.key.clone(), proposed.key_digest),
+            Prior::Absent => self.ruling(call, fence, proposed.key.clone(), proposed.key_digest),
             Prior::Expired => Err(Decision::Expired),
             Prior::Aborted { index } => Err(Decision::Aborted { index }),
             Prior::Committed { index, payload_digest, sums } if payload_digest == proposed.payload_digest => {
@@ -86,7 +86,13 @@ impl Domain {
         }
     }
 
-    fn ruling(&self, uid: u32, fence: &str, key: CommitKey, key_digest: Digest) -> Result<Ruling, Decision> {
+    fn ruling(
+        &self,
+        call: &Call,
+        fence: &str,
+        key: CommitKey,
+        key_digest: Digest,
+    ) -> Result<Ruling, Decision> {
         let (CommitKey { op, namespace, schema, epoch }, owner) = (key, self.owner_of(fence)?);
         Ok(Ruling {
             op,
@@ -94,9 +100,10 @@ impl Domain {
             schema,
             epoch,
             key_digest,
-            uid,
+            uid: call.uid,
             owner,
             durability: self.charter().durability,
+            fingerprint: self.fingerprint_of(call),
         })
     }
 
@@ -307,7 +314,7 @@ impl Domain {
         if prior != Prior::Absent {
             return self.key_status(prior);
         }
-        let ruling = self.ruling(call.uid, &params.fence, key, key_digest).and_then(|ruling| {
+        let ruling = self.ruling(call, &params.fence, key, key_digest).and_then(|ruling| {
             self.check_log_room(CONTROL_RECORD_BYTES)?;
             self.check_memory(&[], &[], 0, 0).map(|()| ruling)
         });

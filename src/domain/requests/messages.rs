@@ -42,6 +42,14 @@ impl Domain {
         })
     }
 
+    /// Of the cards that the caller, or else one of its ancestors, registered.
+    pub(super) fn fingerprint_of(&self, call: &Call) -> Option<Text> {
+        let stamp = |pid| {
+            self.roster.stamps.get(&pid).filter(|it| it.uid == call.uid && it.started <= call.peer.accepted)
+        };
+        stamp(call.peer.pid).or_else(|| stamp(call.peer.carded_ancestor)).map(|it| it.fingerprint.clone())
+    }
+
     fn hand(&self, call: &Call, flow: Option<&Text>) -> Result<Hand, Error> {
         let flow = flow.map(|flow| self.own_flow(call, flow).map(|member| (flow.clone(), member.generation)));
         Ok(Hand { connection: call.connection.0, flow: flow.transpose()? })

@@ -10,6 +10,7 @@ mod effects;
 mod messages;
 mod owners;
 mod reads;
+mod releases;
 mod rounds;
 
 pub use blobs::Attachment;
@@ -23,7 +24,7 @@ use crate::protocol::limits::NAME_BYTES_MAX;
 use crate::protocol::{Decision, DomainRequest, Durability, Error, ErrorKind, Reply, Text};
 
 /// At least the bytes of a record that is not a commit, leaving out its list if it has one.
-const CONTROL_RECORD_BYTES: u64 = 1152;
+const CONTROL_RECORD_BYTES: u64 = 1280;
 const CLAIM_BYTES: u64 = 16;
 
 /// What the daemon must do for a request that the domain has allowed.
@@ -111,6 +112,12 @@ impl Domain {
             R::RoundCancel(params) => self.cancel_round(&call, &params),
             R::RoundEvidence(params) => self.stored_evidence(&call, &params),
             R::RoundSplit(params) => self.split(&call, &params),
+            R::ReleaseCanary(params) => self.start_canary(&call, params),
+            R::ReleasePromote(params) => self.promote(&call, &params),
+            R::ReleaseRollback(params) => self.roll_back(&call, &params),
+            R::ReleaseReport(params) => self.report(&call, &params),
+            R::ReleaseStatus(params) => self.release_status(&call, &params),
+            R::ReleaseHistory(params) => self.release_history(&call, &params),
         };
         // Whatever a guest is told, it is also told that its grant exists.
         let granted = self.granted_at(call.uid);
@@ -144,6 +151,9 @@ impl Domain {
                 let request = record_bytes(&params.writes, &params.effects, params.settles.len());
                 let evidence = self.rounds.log_bytes(params.evidence.as_deref());
                 request + evidence + self.branches.log_bytes_released_by(&params.branch)
+            }
+            R::ReleaseCanary(_) | R::ReleasePromote(_) | R::ReleaseRollback(_) | R::ReleaseReport(_) => {
+                releases::RELEASE_RECORD_BYTES
             }
             R::DomainGrant(params) => grant_bytes(params.targets.as_deref()),
             R::EffectClaim(params) => CONTROL_RECORD_BYTES + CLAIM_BYTES * params.max.unwrap_or(1) as u64,

@@ -1,0 +1,210 @@
+//! Walks a tree beside its schema: reports all that does not fit, and gives the rest one spelling.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use serde_json::{Map, Value};
+
+use super::fault::{Code, Faults, did_you_mean};
+use super::schema::{self, DOCUMENTATION, EXTENSION, Field, OPEN_SECTIONS, SETTING_SECTIONS, Shape};
+use super::yaml::{Content, Node, join};
+use super::{Card, Kind, Source, scalars};
+
+type Entries = [(Rc<str>, Node)];
+
+pub struct Walk<'a> {
+    faults: &'a mut Faults,
+    lines: HashMap<String, usize>,
+    members: HashMap<String, String>,
+}
+
+pub fn card(source: &Source, root: &Node, faults: &mut Faults) -> Card {
+    let mut walk = Walk { faults, lines: HashMap::new(), members: HashMap::new() };
+    let value = match (source.kind, root.entries()) {
+        (Kind::Override, Some(entries)) => {
+            let mut settings = Map::new();
+            walk.overrides(entries, "", &mut settings);
+            settings.into()
+        }
+        _ => walk.value(root, schema::shape_of(source.kind), ""),
+    };
+    Card { kind: source.kind, file: source.file.clone(), value, lines: walk.lines, members: walk.members }
+}
+
+pub fn keys_of(root: &Node) -> Vec<String> {
+    root.entries().unwrap_or_default().iter().map(|(key, _)| key.to_string()).collect()
+}
+
+impl Walk<'_> {
+    /// Returns what stands in for the faulty value.
+    pub fn refuse(&mut self, node: &Node, path: &str, message: impl ToString) -> Value {
+        self.faults.add(Code::Schema, path, node.line, message);
+        Value::Null
+    }
+
+    pub fn accept(&mut self, found: Result<Value, scalars::Refusal>, node: &Node, path: &str) -> Value {
+        found.map_err(|(code, message)| self.faults.add(code, path, node.line, message)).unwrap_or_default()
+    }
+
+    pub fn value(&mut self, node: &Node, shape: Shape, path: &str) -> Value {
+        self.lines.insert(path.into(), node.line);
+        match (shape, &node.content) {
+            (Shape::Free, _) => self.free(node, path),
+            (Shape::Scalar(scalar) | Shape::Either(scalar, _), Content::Null | Content::Scalar { .. }) => {
+                self.accept(scalars::normalize(scalar, node.text()), node, path)
+            }
+            (Shape::Scalar(_), _) => self.refuse(node, path, "must be one value, not a list or a mapping"),
+            (Shape::Either(_, map), _) => self.value(node, *map, path),
+            (Shape::List(_) | Shape::Set(_), Content::Null) => Value::Array(Vec::new()),
+            (Shape::List(item), Content::List(items)) => self.items(items, *item, path).collect(),
+            (Shape::Set(item), Content::List(items)) => self.set(items, *item, path),
+            (Shape::List(_) | Shape::Set(_), _) => self.refuse(node, path, "must be a list, such as [a, b]"),
+            (Shape::Constraint, _) => self.constraint(node, path),
+            (Shape::Map([], _), Content::Null) => Map::new().into(),
+            (Shape::Map([], []), Content::Map(entries)) => {
+                let entry = |(key, node): &(Rc<str>, Node)| {
+                    (key.to_string(), self.value(node, Shape::Free, &join(path, key)))
+                };
+                entries.iter().map(entry).collect()
+            }
+            (Shape::Map(required, optional), Content::Map(entries)) => {
+                self.map(node, entries, required, optional, path)
+            }
+            (Shape::Map(..), _) => self.refuse(node, path, "must be a mapping of keys to values"),
+        }
+    }
+
+    fn items(&mut self, items: &[Node], shape: Shape, path: &str) -> impl Iterator<Item = Value> {
+        items
+            .iter()
+            .enumerate()
+            .map(move |(position, item)| self.value(item, shape, &format!("{path}[{position}]")))
+    }
+
+    fn set(&mut self, items: &[Node], shape: Shape, path: &str) -> Value {
+        let items: Vec<_> = self.items(items, shape, path).collect();
+        for (position, item) in items.iter().enumerate().rev() {
+            self.members.insert(format!("{path}={item}"), format!("{path}[{position}]"));
+        }
+        sorted(items)
+    }
+
+    /// Faults below are given the path of the whole, and their own lines.
+    fn free(&mut self, node: &Node, path: &str) -> Value {
+        match &node.content {
+            Content::Null => Value::Null,
+            Content::Scalar { text, is_quoted: true } => (**text).into(),
+            Content::Scalar { text, .. } => self.accept(scalars::untyped(text), node, path),
+            Content::List(items) => items.iter().map(|item| self.free(item, path)).collect(),
+            Content::Map(entries) => {
+                entries.iter().map(|(key, node)| (key.to_string(), self.free(node, path))).collect()
+            }
+        }
+    }
+
+    fn map(
+        &mut self,
+        node: &Node,
+        entries: &Entries,
+        required: &[Field],
+        optional: &[&[Field]],
+        path: &str,
+    ) -> Value {
+        let fields: Vec<&Field> = required.iter().chain(optional.iter().copied().flatten()).collect();
+        let is_required = |name: &str| required.iter().any(|field| field.name == name);
+        let mut found = Map::new();
+        for (key, node) in self.unnested(entries, &fields, path) {
+            let (name, shape) = match fields.iter().find(|field| field.spellings().any(|name| name == key)) {
+                Some(field) => (field.name, field.shape),
+                None if key.starts_with(EXTENSION) => (key.as_str(), Shape::Free),
+                None => {
+                    self.unknown(
+                        &key,
+                        &node,
+                        fields.iter().flat_map(|field| field.spellings()).chain(DOCUMENTATION),
+                        path,
+                    );
+                    continue;
+                }
+            };
+            if is_required(name) || !node.is_null() {
+                self.put(&mut found, name, shape, &node, &join(path, name));
+            }
+        }
+        for missing in required.iter().filter(|field| !found.contains_key(field.name)) {
+            self.refuse(node, &join(path, missing.name), "this required field is missing");
+        }
+        let is_empty = |value: &Value| value.is_null() || value.as_object().is_some_and(Map::is_empty);
+        found.retain(|name, value| is_required(name) || name.starts_with(EXTENSION) || !is_empty(value));
+        found.into()
+    }
+
+    /// With `rng: {seed: 1}` as `rng.seed: 1`, and without documentation.
+    fn unnested(&mut self, entries: &Entries, fields: &[&Field], path: &str) -> Vec<(String, Node)> {
+        let groups: Vec<_> =
+            fields.iter().flat_map(|field| field.spellings()).filter_map(|it| it.split_once('.')).collect();
+        let mut flat = Vec::new();
+        for (key, node) in self.without_documentation(entries, path) {
+            match node.entries().filter(|_| groups.iter().any(|(group, _)| *group == &**key)) {
+                Some(inner) => {
+                    let inner = self.without_documentation(inner, path);
+                    flat.extend(inner.into_iter().map(|(name, node)| (join(key, name), node.clone())));
+                }
+                None => flat.push((key.to_string(), node.clone())),
+            }
+        }
+        flat
+    }
+
+    fn without_documentation<'e>(&mut self, entries: &'e Entries, path: &str) -> Vec<&'e (Rc<str>, Node)> {
+        if let Some((key, node)) = entries.iter().find(|(key, _)| &**key == "non_fingerprint_fields") {
+            let is_documentation =
+                |name: &Node| name.text().is_some_and(|name| DOCUMENTATION.contains(&name));
+            if !matches!(&node.content, Content::List(names) if names.iter().all(is_documentation)) {
+                self.refuse(
+                    node,
+                    &join(path, key),
+                    "may list only `description` and `notes`: all else is fingerprinted",
+                );
+            }
+        }
+        entries.iter().filter(|(key, _)| !DOCUMENTATION.contains(&&**key)).collect()
+    }
+
+    fn put(&mut self, found: &mut Map<String, Value>, name: &str, shape: Shape, node: &Node, path: &str) {
+        if found.contains_key(name) {
+            let first = self.lines.get(path).copied().unwrap_or(1);
+            self.refuse(node, path, format!("the field is repeated from line {first}, in another spelling"));
+        } else {
+            found.insert(name.into(), self.value(node, shape, path));
+        }
+    }
+
+    fn unknown<'n>(&mut self, key: &str, node: &Node, known: impl Iterator<Item = &'n str>, path: &str) {
+        let hint = self.faults.has_room().then(|| did_you_mean(key, known)).flatten();
+        let hint = hint.unwrap_or_else(|| format!("; a field of your own starts with `{EXTENSION}`"));
+        self.refuse(node, &join(path, key), format!("there is no field `{key}`{hint}"));
+    }
+
+    /// An override names settings, alone or inside their sections.
+    fn overrides(&mut self, entries: &Entries, prefix: &str, found: &mut Map<String, Value>) {
+        let is_open = OPEN_SECTIONS.iter().any(|section| prefix.ends_with(section));
+        let entries =
+            if is_open { entries.iter().collect() } else { self.without_documentation(entries, prefix) };
+        for (key, node) in entries {
+            let (is_section, key) = (|key: &str| SETTING_SECTIONS.contains(&key), join(prefix, key));
+            match (schema::setting(&key), node.entries()) {
+                (Some((name, shape)), _) => self.put(found, &name, shape, node, &name),
+                (None, Some(inner)) => self.overrides(inner, &key, found),
+                (None, None) if is_section(&key) && node.is_null() => {}
+                (None, None) => self.unknown(&key, node, schema::settings().flat_map(Field::spellings), ""),
+            }
+        }
+    }
+}
+
+pub fn sorted(mut items: Vec<Value>) -> Value {
+    items.sort_by_cached_key(Value::to_string);
+    items.dedup();
+    items.into()
+}

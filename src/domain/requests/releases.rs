@@ -1,0 +1,284 @@
+//! `release.*`: each change is worked out here from what is decided, and then committed like any other.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Handled, at_once};
+use crate::domain::facts::{Interval, NO_BRANCH, Prior};
+use crate::domain::payload::Proposed;
+use crate::domain::record::{Event, Witness};
+use crate::domain::release::{Canary, Channels, Tally};
+use crate::domain::{Call, Digest, Domain};
+use crate::protocol::ErrorKind::{BadState, Invalid, Limit, NotFound};
+use crate::protocol::limits::Page;
+use crate::protocol::{Capability, Channel, CommitKey, Decision, Durability, Edition, Effect, Error};
+use crate::protocol::{ReleaseAction, ReleaseCanary, ReleaseEvent, ReleaseEvents, ReleaseHistory};
+use crate::protocol::{ReleasePromote, ReleaseReport, ReleaseRollback, ReleaseStatus, Text, Value, Write};
+
+/// At least what one change adds to the log.
+pub(super) const RELEASE_RECORD_BYTES: u64 = 32 << 10;
+const TARGET_DEFAULT: &str = "releases";
+
+/// A release as it is decided, and what one call makes of it.
+struct Draft<'a> {
+    call: &'a Call,
+    fence: &'a str,
+    release: &'a Text,
+    channels: Channels,
+    tally: Tally,
+    event: Option<(ReleaseAction, Edition, Text)>,
+}
+
+impl Draft<'_> {
+    fn canary(&self, fingerprint: &str) -> Option<&Canary> {
+        self.channels.canary.as_ref().filter(|canary| canary.edition.fingerprint == fingerprint)
+    }
+
+    fn stable(&self, fingerprint: &str) -> Option<Edition> {
+        self.channels.stable.clone().filter(|stable| stable.fingerprint == fingerprint)
+    }
+
+    fn end_canary(&mut self, action: ReleaseAction, reason: Text) {
+        self.event = self.channels.canary.take().map(|canary| (action, canary.edition, reason));
+    }
+
+    fn key(&self, op: &Text, schema: &str) -> CommitKey {
+        let namespace = format!("release/{}", self.release).into();
+        CommitKey { op: op.clone(), namespace, schema: schema.into(), epoch: 0 }
+    }
+
+    /// Reports are many, so each canary's have an epoch, which its end retires.
+    fn report_key(&self, op: &Text) -> CommitKey {
+        let namespace = format!("release/{}/reports", self.release).into();
+        let epoch = self.channels.canary.as_ref().map_or(self.channels.sequence, |canary| canary.since);
+        CommitKey { namespace, epoch, ..self.key(op, "") }
+    }
+}
+
+impl Domain {
+    pub(super) fn start_canary(&mut self, call: &Call, params: ReleaseCanary) -> Handled {
+        let ReleaseCanary { fence, release, op, fingerprint, replay, gates, version, target, .. } = params;
+        let mut draft = self.draft(call, &fence, &release)?;
+        let key = draft.key(&op, &format!("canary {fingerprint}"));
+        if self.is_committed(&key) {
+            return self.show(&draft);
+        }
+        if self.charter().durability == Durability::Volatile {
+            return Err(
+                Invalid.because("a `volatile` domain holds no releases: it could not announce a rollback")
+            );
+        }
+        let refusal = if replay.fingerprint != fingerprint {
+            format!("the replay was of other cards, {}; replay these", replay.fingerprint)
+        } else if !(replay.passed && (gates.tau_cons.0..=1.0).contains(&replay.r_infer.0)) {
+            format!(
+                "a canary needs a passing replay, and this one failed, with R_infer {:?}",
+                replay.r_infer.0
+            )
+        } else if let Some(canary) = &draft.channels.canary {
+            format!("{release} has a canary, {}; promote it or roll it back", canary.edition.fingerprint)
+        } else if draft.stable(&fingerprint).is_some() {
+            format!("{fingerprint} is already stable")
+        } else {
+            let edition = Edition { fingerprint, version };
+            draft.event = Some((ReleaseAction::Canary, edition.clone(), Text::default()));
+            draft.channels.canary =
+                Some(Canary { edition, gates: *gates, since: draft.channels.sequence.saturating_add(1) });
+            draft.channels.target = target.unwrap_or(TARGET_DEFAULT.into());
+            draft.tally = Tally::default();
+            return self.commit_draft(draft, key);
+        };
+        Err(BadState.because(refusal))
+    }
+
+    pub(super) fn promote(&mut self, call: &Call, params: &ReleasePromote) -> Handled {
+        let ReleasePromote { fence, release, op, fingerprint, channel, .. } = params;
+        let mut draft = self.draft(call, fence, release)?;
+        let key = draft.key(op, &format!("{channel} {fingerprint}"));
+        if self.is_committed(&key) {
+            return self.show(&draft);
+        }
+        let absent = |source| BadState.because(format_args!("{fingerprint} is not {source} of {release}"));
+        match channel {
+            Channel::Stable => {
+                let Canary { edition, gates, .. } =
+                    draft.canary(fingerprint).ok_or_else(|| absent("the canary"))?;
+                let (seen, needed) = (draft.tally.health(gates).requests, gates.min_requests);
+                if seen < needed {
+                    return Err(BadState.because(format_args!(
+                        "the canary has reported {seen} requests, and `min_requests` is {needed}"
+                    )));
+                }
+                let edition = edition.clone();
+                draft.channels.former_stable = draft.channels.stable.replace(edition);
+                draft.end_canary(ReleaseAction::Stable, Text::default());
+            }
+            Channel::Lts => {
+                let edition = draft.stable(fingerprint).ok_or_else(|| absent("the stable edition"))?;
+                if draft.channels.lts.replace(edition.clone()).as_ref() == Some(&edition) {
+                    return self.show(&draft);
+                }
+                draft.event = Some((ReleaseAction::Lts, edition, Text::default()));
+            }
+        }
+        self.commit_draft(draft, key)
+    }
+
+    pub(super) fn roll_back(&mut self, call: &Call, params: &ReleaseRollback) -> Handled {
+        let ReleaseRollback { fence, release, op, fingerprint, reason, .. } = params;
+        let mut draft = self.draft(call, fence, release)?;
+        let key = draft.key(op, &format!("rollback {fingerprint}"));
+        if self.is_committed(&key) {
+            return self.show(&draft);
+        }
+        if draft.canary(fingerprint).is_some() {
+            draft.end_canary(ReleaseAction::Rollback, reason.clone());
+        } else if let Some(edition) = draft.stable(fingerprint) {
+            let channels = &mut draft.channels;
+            // What was bad as stable is no good for the long term either.
+            channels.lts.take_if(|lts| lts.fingerprint == *fingerprint);
+            channels.stable = channels.former_stable.take().or_else(|| channels.lts.clone());
+            draft.event = Some((ReleaseAction::Rollback, edition, reason.clone()));
+        } else {
+            return Err(
+                BadState.because(format_args!("{fingerprint} is neither canary nor stable in {release}"))
+            );
+        }
+        self.commit_draft(draft, key)
+    }
+
+    /// A report of anything but the canary changes nothing: that is how a rollback happens once.
+    pub(super) fn report(&mut self, call: &Call, params: &ReleaseReport) -> Handled {
+        let mut draft = self.draft(call, &params.fence, &params.release)?;
+        let fingerprint =
+            params.fingerprint.clone().or_else(|| self.fingerprint_of(call)).ok_or_else(|| {
+                Invalid.because("the caller is no flow with cards, so the report must name a `fingerprint`")
+            })?;
+        let key = draft.report_key(&params.op);
+        let Some(canary) = draft.canary(&fingerprint).filter(|_| !self.is_committed(&key)) else {
+            return self.show(&draft);
+        };
+        let gates = canary.gates.clone();
+        draft.tally.count(params, &gates, self.now.unix_ms);
+        if let Some(reason) = draft.tally.breach(&gates) {
+            draft.end_canary(ReleaseAction::Rollback, reason.into());
+        }
+        self.commit_draft(draft, key)
+    }
+
+    pub(super) fn release_status(&self, call: &Call, params: &ReleaseStatus) -> Handled {
+        self.require(call.uid, Capability::Compute)?;
+        self.show(&self.read_release(call, "", &params.release)?)
+    }
+
+    pub(super) fn release_history(&self, call: &Call, params: &ReleaseHistory) -> Handled {
+        self.require(call.uid, Capability::Compute)?;
+        let (prefix, after) =
+            (key_of(&params.release, "history/"), history_key(&params.release, params.after));
+        let interval = Interval { prefix, after: Some(after), through: None };
+        let (mut page, mut events) = (Page::new(params.limit), Vec::new());
+        for (key, _, value) in self.facts.state.scan(&interval, self.visible()) {
+            if !page.admit_entry(key, Some(value)) {
+                return at_once(ReleaseEvents { events, more: true });
+            }
+            events.push(decode(key, value)?);
+        }
+        at_once(ReleaseEvents { events, more: false })
+    }
+
+    fn draft<'a>(&self, call: &'a Call, fence: &'a str, release: &'a Text) -> Result<Draft<'a>, Error> {
+        self.require_fence(call, fence)?;
+        self.read_release(call, fence, release)
+    }
+
+    fn read_release<'a>(
+        &self,
+        call: &'a Call,
+        fence: &'a str,
+        release: &'a Text,
+    ) -> Result<Draft<'a>, Error> {
+        let (channels, tally) = (self.read_part(release, "channels")?, self.read_part(release, "tally")?);
+        Ok(Draft { call, fence, release, channels, tally, event: None })
+    }
+
+    fn read_part<T: DeserializeOwned + Default>(&self, release: &str, part: &str) -> Result<T, Error> {
+        let key = key_of(release, part);
+        self.facts.state.latest(&key).map_or_else(|| Ok(T::default()), |(_, value)| decode(&key, value))
+    }
+
+    fn is_committed(&self, key: &CommitKey) -> bool {
+        matches!(self.facts.ledger.find(key, Digest::of_key(key)), Prior::Committed { .. })
+    }
+
+    fn show(&self, draft: &Draft) -> Handled {
+        let Draft { release, channels, tally, .. } = draft;
+        if channels.sequence == 0 {
+            return Err(
+                NotFound.because(format_args!("no release is named {release}; it starts with a canary"))
+            );
+        }
+        self.once_stored(channels.info(release, tally))
+    }
+
+    fn commit_draft(&mut self, mut draft: Draft, key: CommitKey) -> Handled {
+        let (release, reports) = (draft.release, draft.report_key(&key.op));
+        let (mut writes, mut effects) =
+            (vec![Write::put(key_of(release, "tally"), encode(&draft.tally))], vec![]);
+        if let Some((action, Edition { fingerprint, version }, reason)) = draft.event.take() {
+            let channels = &mut draft.channels;
+            channels.sequence = channels.sequence.saturating_add(1);
+            let event = encode(&ReleaseEvent {
+                release: release.clone(),
+                sequence: channels.sequence,
+                action,
+                fingerprint,
+                version,
+                reason,
+                time_ms: self.now.unix_ms,
+                uid: draft.call.uid,
+                stable: channels.stable.as_ref().map(|stable| stable.fingerprint.clone()),
+            });
+            if action == ReleaseAction::Rollback {
+                let (name, target, order) =
+                    ("rollback".into(), channels.target.clone(), Some(release.clone()));
+                effects.push(Effect { name, target, payload: event.clone(), order, ..Effect::default() });
+            }
+            writes.push(Write::put(key_of(release, "channels"), encode(channels)));
+            writes.push(Write::put(history_key(release, channels.sequence), event));
+        }
+        let payload = self.payload(writes, effects)?;
+        let proposed = Proposed::new(key, &payload);
+        let decide = || {
+            let ruling = self.admit(draft.call, draft.fence, &proposed, &payload)?;
+            self.check_evidence(None, &proposed, |_| false)?;
+            let witness = Witness { snapshot: None, reads: 2, ranges: 0, evidence: None };
+            self.commit(ruling, proposed.payload_digest, payload, &[], witness, NO_BRANCH)
+        };
+        decide().map_err(|refusal| {
+            let kind = if matches!(refusal, Decision::ResourceDenied { .. }) { Limit } else { BadState };
+            kind.because(format_args!("the release's commit was refused: {}", serde_json::json!(refusal)))
+        })?;
+        if draft.channels.canary.is_none() {
+            // Without room for this, the next canary's end retires them too.
+            _ = self.append_control(Event::Retire { namespace: reports.namespace, through: reports.epoch });
+        }
+        self.show(&draft)
+    }
+}
+
+fn key_of(release: &str, part: &str) -> Text {
+    format!("release/{release}/{part}").into()
+}
+
+fn history_key(release: &str, sequence: u64) -> Text {
+    key_of(release, &format!("history/{sequence:020}"))
+}
+
+fn encode(part: &impl Serialize) -> Value {
+    serde_json::to_string(part).expect("its keys are text").into()
+}
+
+fn decode<T: DeserializeOwned>(key: &str, value: &Value) -> Result<T, Error> {
+    serde_json::from_str(value.as_text().unwrap_or_default())
+        .map_err(|cause| BadState.because(format_args!("key {key} holds no part of a release: {cause}")))
+}
