@@ -6,10 +6,11 @@ use std::sync::Arc;
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
+use super::bounds::{COUNT_MAX, at_most, check_delay, check_role};
 use super::evidence::{Place, Sealed};
-use super::ledger::{Entry, Page};
+use super::ledger::{Entry, Page, index_of};
 use super::state::Cell;
-use super::{Facts, NO_BRANCH, Outbox, Roles, Unsettled};
+use super::{Facts, NO_BRANCH, Outbox, Phase, Roles, Unsettled};
 use crate::domain::record::{EffectId, Grant, Malformed, Role, append_item, items};
 use crate::protocol::{Durability, Text, Value};
 
@@ -116,7 +117,28 @@ impl Facts {
         Ok(())
     }
 
+    fn check_part(&self, part: &Part) -> Result<(), Malformed> {
+        let covers = |index| at_most("an index in the image", index, self.index);
+        match *part {
+            Part::Index(index) if index < self.index => Err(Malformed("the image's index falls".into())),
+            Part::Index(index) => at_most("an index", index, COUNT_MAX),
+            Part::Role(_, ref role) => check_role(role),
+            Part::Key(_, version, _) => covers(version),
+            Part::Decisions { total, ref entries, .. } => {
+                // Each has an index of its own, and room is made for them all at once.
+                at_most("the number of decisions", total as u64, self.index)?;
+                entries.as_chunks().0.iter().map(index_of).try_for_each(covers)
+            }
+            Part::Effect(id, Unsettled { phase: Phase::Settled { unix_ms, delay_ms, .. }, .. }) => {
+                covers(id.index).and_then(|()| check_delay(unix_ms, delay_ms))
+            }
+            Part::Effect(id, _) => covers(id.index),
+            _ => Ok(()),
+        }
+    }
+
     fn restore_part(&mut self, part: Part) -> Result<(), Malformed> {
+        self.check_part(&part)?;
         match part {
             Part::Index(index) => self.index = index,
             Part::Role(number, role) => self.roles.set(number, role)?,

@@ -33,6 +33,10 @@ fn key_of(entry: &Entry) -> Digest {
     Digest(*entry.first_chunk().expect("an entry starts with a digest"))
 }
 
+pub fn index_of(entry: &Entry) -> u64 {
+    u64::from_le_bytes(*entry.last_chunk().expect("an entry ends with an index")) & !ABORTED_BIT
+}
+
 #[derive(Clone, Debug, Default, Hash)]
 pub struct Page {
     pub entries: Vec<Entry>,

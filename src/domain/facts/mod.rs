@@ -1,5 +1,6 @@
 //! All that a domain's records build. [`Facts::apply`] is the one function that changes it.
 
+mod bounds;
 mod evidence;
 mod history;
 mod image;
@@ -95,6 +96,7 @@ impl Facts {
         for record in Record::decode_batch(batch) {
             let record = record?;
             last_index = record.index;
+            bounds::check_record(&record)?;
             if record.index > self.index {
                 self.apply(record, NO_BRANCH, now)?;
             } else if let Event::Commit(_, commit) = record.event {
