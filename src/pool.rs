@@ -4,7 +4,7 @@ use std::{io, thread};
 
 use crossbeam::channel::{Sender, unbounded};
 
-type Job = Box<dyn FnOnce() + Send>;
+pub type Job = Box<dyn FnOnce() + Send>;
 
 pub struct Pool(Sender<Job>);
 
@@ -16,6 +16,11 @@ impl Pool {
             thread::Builder::new().name(name.into()).spawn(move || queue.iter().for_each(|job| job()))?;
         }
         Ok(Self(jobs))
+    }
+
+    /// With no threads: whoever reads `queue` does the work.
+    pub fn feeding(queue: Sender<Job>) -> Self {
+        Self(queue)
     }
 
     pub fn run(&self, job: impl FnOnce() + Send + 'static) {

@@ -24,6 +24,7 @@ use serde::Serialize;
 
 pub use measure::Row;
 pub use rig::Rig;
+pub(crate) use servers::Server;
 
 use crate::protocol::IoStatus;
 

@@ -13,11 +13,13 @@ mod get;
 mod lead;
 mod log;
 mod manual;
+mod model;
 mod once;
 mod output;
 mod quota;
 mod run;
 mod serve;
+mod simulate;
 mod status;
 mod topology;
 mod verify;
@@ -86,6 +88,10 @@ enum Command {
     Call(call::Args),
     /// Measure a daemon of its own on this machine, beside Valkey or Redis if one is installed
     Bench(bench::Args),
+    /// Check the core's safety in every order of a few clients' steps and faults
+    Model(model::Args),
+    /// Run the daemon's own code on a simulated disk, clock and sockets that fail, and judge what it answers
+    Simulate(simulate::Args),
     #[command(name = crate::buffers::WORKER_COMMAND, hide = true)]
     CudaWorker { user: String },
     #[command(name = doctor::gpu::HOLDER_COMMAND, hide = true)]
@@ -125,6 +131,8 @@ pub fn main() -> ExitCode {
         Command::Once(args) => once::run(args, &global),
         Command::Call(args) => call::run(args, &global),
         Command::Bench(args) => bench::run(args, &global),
+        Command::Model(args) => model::run(args, &global),
+        Command::Simulate(args) => simulate::run(args, &global),
         Command::GpuHolder { uuid } => doctor::gpu::hold(&global, &uuid),
         Command::CudaWorker { user } => crate::buffers::serve_cuda(&user).map_err(Into::into),
         Command::Run(args) => run::run(*args, &global),

@@ -18,6 +18,7 @@ mod mailbox;
 mod registry;
 mod shard;
 mod shared;
+mod standalone;
 mod startup;
 mod systemd;
 mod tenant;
@@ -36,6 +37,7 @@ use tracing::{info, warn};
 
 pub use config::Config;
 pub use journal::Journal;
+pub(crate) use standalone::Standalone;
 
 use crate::delivery::Couriers;
 use crate::store::{FileSystem, Lock, Store};

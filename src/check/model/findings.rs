@@ -1,0 +1,79 @@
+//! What must never happen, and what must be seen to happen.
+
+use stateright::Property;
+
+use super::Explorer;
+
+macro_rules! findings {
+    (always { $($invariant:ident $invariant_name:literal,)* } sometimes { $($sight:ident $sight_name:literal,)* }) => {
+        /// An invariant that a step broke, or a sight that it showed.
+        #[derive(Clone, Copy)]
+        pub enum Finding { $($invariant,)* $($sight,)* }
+
+        pub const INVARIANTS: &[(&str, Finding)] = &[$(($invariant_name, Finding::$invariant),)*];
+        pub const SIGHTS: &[(&str, Finding)] = &[$(($sight_name, Finding::$sight),)*];
+
+        pub fn properties() -> Vec<Property<Explorer>> {
+            vec![
+                $(Property::<Explorer>::always($invariant_name, |_, world| !world.found.has(Finding::$invariant)),)*
+                $(Property::<Explorer>::sometimes($sight_name, |_, world| world.found.has(Finding::$sight)),)*
+            ]
+        }
+    };
+}
+
+findings! {
+    always {
+        DecidedTwice "one_decision_a_key",
+        AppliedTwice "one_commit_an_operation",
+        StaleCommit "no_stale_owner_commits",
+        NotSerializable "histories_are_serializable",
+        Orphan "no_child_without_its_ancestors",
+        Lost "nothing_acknowledged_is_lost",
+        VisibleEarly "nothing_visible_before_durable",
+        EffectEarly "no_effect_before_its_commit",
+        FreedEarly "no_buffer_freed_under_a_device",
+        LateResultUsed "no_late_result_is_used",
+    }
+    sometimes {
+        WindowA "window_a",
+        WindowB "window_b",
+        WindowC "window_c",
+        WindowD "window_d",
+        WindowE "window_e",
+        WindowF "window_f",
+        WindowG "window_g",
+        Committed "committed",
+        AlreadyDecided "already_decided",
+        ConflictSameKey "conflict_same_key",
+        Aborted "aborted",
+        StaleOwner "stale_owner",
+        StaleSnapshot "stale_snapshot",
+        Rejected "rejected",
+        UnknownDecision "unknown_decision",
+        ChildCommitted "child_committed",
+        LateCompletion "late_device_completion",
+        Redelivery "effect_delivered_again",
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Hash)]
+pub struct Findings(u64);
+
+impl Findings {
+    pub fn has(self, finding: Finding) -> bool {
+        self.0 >> finding as u8 & 1 == 1
+    }
+
+    pub fn note(&mut self, finding: Finding, is_so: bool) {
+        self.0 |= u64::from(is_so) << finding as u8;
+    }
+
+    pub fn among(self, list: &[(&'static str, Finding)]) -> impl Iterator<Item = &'static str> {
+        list.iter().filter(move |(_, finding)| self.has(*finding)).map(|(name, _)| *name)
+    }
+
+    pub fn is_safe(self) -> bool {
+        self.among(INVARIANTS).next().is_none()
+    }
+}

@@ -1,0 +1,163 @@
+//! The production core with a log in place of a disk. Its batches reach that log whole or not at all.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use xxhash_rust::xxh3::Xxh3Default;
+
+use crate::check::call;
+use crate::domain::{Batch, Call, Charter, Digest, Domain, Facts, Limits, Now, ROOT_UID, Record};
+use crate::protocol::wire::Id;
+use crate::protocol::{Answer, DomainCreate, DomainRequest, Entry, ErrorKind, Reply, StateScan, Text};
+
+/// The core's secrets follow from it. Nothing else in a model is random.
+pub const SEED: u8 = 1;
+const REMEMBERED_STEPS_MAX: usize = 1 << 16;
+
+#[derive(Hash)]
+pub enum Input<'a> {
+    /// With the id that its answer will have.
+    Request(u64, &'a DomainRequest),
+    /// The batch in flight is durable, and the core is told.
+    Store,
+    /// Everybody who waits is told of a failed write, and the core starts again from the log.
+    Restart {
+        is_batch_kept: bool,
+    },
+    Wait {
+        milliseconds: u64,
+    },
+}
+
+/// What a recovery would find.
+pub struct Durable {
+    log: Vec<u8>,
+    pub entries: Vec<Entry>,
+    /// The `op` and index of each decision, and whether it is a commit.
+    pub decisions: Vec<(Text, u64, bool)>,
+}
+
+pub struct Host {
+    pub domain: Domain,
+    pub flight: Option<Batch>,
+    pub durable: Arc<Durable>,
+    /// What a reader sees.
+    pub visible: Vec<Entry>,
+    starts: u8,
+    now: Now,
+    fingerprint: u128,
+}
+
+impl Hash for Host {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.fingerprint.hash(hasher);
+    }
+}
+
+impl PartialEq for Host {
+    fn eq(&self, other: &Self) -> bool {
+        self.fingerprint == other.fingerprint
+    }
+}
+
+pub type Outcome = (Arc<Host>, Arc<[(u64, Answer)]>);
+
+thread_local! {
+    /// Many states of a model differ only in their clients, and the core is a function of its input.
+    static STEPS: RefCell<HashMap<u128, Outcome>> = RefCell::default();
+}
+
+fn fingerprint(value: impl Hash) -> u128 {
+    let mut hasher = Xxh3Default::new();
+    value.hash(&mut hasher);
+    hasher.digest128()
+}
+
+fn recover(charter: &Charter, log: &[u8], starts: u8, now: Now) -> Domain {
+    let mut facts = Facts::new(charter.clone());
+    facts.replay(log).expect("the core reads what it wrote");
+    Domain::start(facts, Limits::default(), [SEED.wrapping_add(starts); _], now)
+}
+
+fn scan(mut domain: Domain, now: Now) -> Vec<Entry> {
+    let request = StateScan { domain: domain.charter().name.clone(), ..StateScan::default() };
+    domain.handle(call(0, 0), request.into(), now);
+    match domain.take_replies().next() {
+        Some((_, Ok(Reply::Scanned(scanned)))) => scanned.entries,
+        _ => unreachable!("a scan is answered at once"),
+    }
+}
+
+impl Durable {
+    fn of(charter: &Charter, log: Vec<u8>) -> Arc<Self> {
+        let decisions = Record::decode_batch(&log).flatten().filter_map(Record::into_decision);
+        let decisions = decisions.map(|info| (info.op, info.index, info.payload_digest.is_some())).collect();
+        let entries = scan(recover(charter, &log, 0, Now::default()), Now::default());
+        Arc::new(Self { log, entries, decisions })
+    }
+}
+
+impl Host {
+    pub fn create(settings: DomainCreate, number: u8) -> Arc<Self> {
+        let (charter, now) = (Charter::new(settings, Digest([SEED + number; _]), ROOT_UID), Now::default());
+        Self::new(recover(&charter, &[], 0, now), None, Durable::of(&charter, Vec::new()), 0, now)
+    }
+
+    fn new(domain: Domain, flight: Option<Batch>, durable: Arc<Durable>, starts: u8, now: Now) -> Arc<Self> {
+        let fingerprint = fingerprint((&domain, &flight, &durable.log, starts));
+        Arc::new(Self {
+            visible: scan(domain.clone(), now),
+            domain,
+            flight,
+            durable,
+            starts,
+            now,
+            fingerprint,
+        })
+    }
+
+    pub fn decided(&self) -> u64 {
+        self.domain.high_water_marks().0
+    }
+
+    pub fn take(&self, input: &Input) -> Outcome {
+        STEPS.with_borrow_mut(|steps| {
+            if steps.len() >= REMEMBERED_STEPS_MAX {
+                steps.clear();
+            }
+            steps.entry(fingerprint((self, input))).or_insert_with(|| self.compute(input)).clone()
+        })
+    }
+
+    fn compute(&self, input: &Input) -> Outcome {
+        let (mut domain, mut flight, mut durable) =
+            (self.domain.clone(), self.flight.clone(), self.durable.clone());
+        let (mut starts, mut now, mut answers) = (self.starts, self.now, Vec::new());
+        if let (Input::Store | Input::Restart { is_batch_kept: true }, Some(batch)) = (input, &flight) {
+            // What asks for no flush is as good as lost.
+            let records = if batch.flush { &batch.records[..] } else { &[] };
+            durable = Durable::of(domain.charter(), [&durable.log, records].concat());
+        }
+        match *input {
+            Input::Request(id, request) => domain.handle(call(1, id), request.clone(), now),
+            Input::Store => domain.stored(flight.take().expect("a batch is in flight"), now),
+            Input::Restart { .. } => {
+                (starts, flight) = (starts + 1, None);
+                let recovered = recover(domain.charter(), &durable.log, starts, now);
+                let error = ErrorKind::Unavailable.because("a write to the log failed");
+                answers = std::mem::replace(&mut domain, recovered).close(&error).0;
+            }
+            Input::Wait { milliseconds } => now.monotonic_ms += milliseconds,
+        }
+        domain.tick(now);
+        flight = flight.or_else(|| domain.take_batch());
+        answers.extend(domain.take_replies());
+        let numbered = |(Call { id, .. }, answer)| match id {
+            Id::Number(id) => (id, answer),
+            _ => unreachable!("every call here has a number"),
+        };
+        (Self::new(domain, flight, durable, starts, now), answers.into_iter().map(numbered).collect())
+    }
+}

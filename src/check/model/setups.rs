@@ -1,0 +1,131 @@
+//! Who takes part in a model, and how much may go wrong.
+
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::Isolation;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum SetupName {
+    /// Clients that keep the rules
+    #[default]
+    Default,
+    /// Weak: two branches in a `snapshot` domain, which allows write skew
+    Snapshot,
+    /// Weak: an owner that checks its lease, and then commits with no role's fence
+    Lease,
+    /// Weak: a client that retries under a new key
+    NewKey,
+}
+
+/// How often each may happen on one path.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
+pub struct Bounds {
+    pub takeovers: u16,
+    /// A failed write counts as one.
+    pub crashes: u16,
+    /// Of a commit's request or its answer.
+    pub losses: u16,
+    /// Of a commit's request, at any later time.
+    pub repeats: u16,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Style {
+    /// Begins a branch, and commits it.
+    #[default]
+    Branch,
+    /// Computes its branch on a device, prepares it for children, and then commits or cancels it.
+    Device,
+    /// As `Branch`, but renews its lease and then commits with a fence that has no role.
+    Lease,
+    /// Proposes without reading.
+    Blind,
+    /// As `Blind`, under a new key each time.
+    NewKey,
+    /// Aborts the key.
+    Abort,
+}
+
+/// One client's one operation. It also adds 1 to a key of its own name, which shows whether it took effect.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Part {
+    pub name: &'static str,
+    pub style: Style,
+    /// Both are positions in the set-up.
+    pub owner: usize,
+    pub parent: Option<usize>,
+    pub key: &'static str,
+    pub reads: &'static [&'static str],
+    pub writes: &'static [&'static str],
+    pub has_effect: bool,
+}
+
+/// All owners in a domain compete for one role. The first starts with it.
+#[derive(Clone, Debug, Serialize)]
+pub struct Owner {
+    pub name: &'static str,
+    pub domain: usize,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Setup {
+    pub domains: Vec<&'static str>,
+    pub isolation: Isolation,
+    pub owners: Vec<Owner>,
+    pub parts: Vec<Part>,
+    pub bounds: Bounds,
+}
+
+impl Setup {
+    pub fn named(name: SetupName) -> Self {
+        let (none, reader) = (Bounds::default(), Part { reads: &["x", "y"], ..Part::default() });
+        let first = Part { name: "first", key: "k1", writes: &["x"], ..reader };
+        let second = Part { name: "second", key: "k2", writes: &["y"], ..reader };
+        match name {
+            SetupName::Default => Self::of(
+                Bounds { takeovers: 1, crashes: 1, losses: 1, repeats: 1 },
+                vec![
+                    Part { name: "parent", style: Style::Device, has_effect: true, ..first },
+                    Part { name: "child", parent: Some(0), ..second },
+                    Part { name: "rival", owner: 1, ..second },
+                ],
+            ),
+            SetupName::Snapshot => {
+                Self { isolation: Isolation::Snapshot, ..Self::of(none, vec![first, second]) }
+            }
+            SetupName::Lease => Self::of(
+                Bounds { takeovers: 1, ..none },
+                vec![
+                    Part { style: Style::Lease, reads: &[], ..first },
+                    Part { owner: 1, reads: &[], ..second },
+                ],
+            ),
+            SetupName::NewKey => Self::of(
+                Bounds { crashes: 1, ..none },
+                vec![Part { style: Style::NewKey, reads: &[], ..first }],
+            ),
+        }
+    }
+
+    /// One owner wants a key committed, and the other wants it aborted.
+    pub fn duel(takeovers: u16) -> Self {
+        let committer = Part { name: "committer", style: Style::Blind, key: "k", ..Part::default() };
+        let aborter = Part { name: "aborter", style: Style::Abort, owner: 1, ..committer };
+        Self::of(Bounds { takeovers, ..Bounds::default() }, vec![committer, aborter])
+    }
+
+    fn of(bounds: Bounds, parts: Vec<Part>) -> Self {
+        let owners = ["A", "B"].map(|name| Owner { name, domain: 0 }).into();
+        Self { domains: vec!["d"], isolation: Isolation::Serializable, owners, parts, bounds }
+    }
+
+    pub fn domain_of(&self, part: usize) -> usize {
+        self.owners[self.parts[part].owner].domain
+    }
+
+    pub fn has_leases(&self) -> bool {
+        self.parts.iter().any(|part| part.style == Style::Lease)
+    }
+}

@@ -1,0 +1,150 @@
+//! A shard's domains with no thread, socket or clock of their own. The simulator decides what happens next.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Arc, LazyLock};
+
+use crossbeam::channel::{Receiver, unbounded};
+use kernel_iface::engine::{Engine, Write};
+use topology::Machine;
+
+use super::config::Config;
+use super::entropy::Entropy;
+use super::loading::Loaded;
+use super::mailbox::{Inbox, Message, mailbox};
+use super::shared::{Routes, Shared, Users, no_such_domain};
+use super::tenant::{Env, Tenant};
+use crate::buffers::Buffers;
+use crate::domain::{Call, Charter, ConnectionId, Now};
+use crate::pool::{Job, Pool};
+use crate::protocol::{Answer, DomainRequest, IoEngine, IoStatus, PROTOCOL_VERSION, Status};
+use crate::store::{self, Store};
+
+const IO: IoStatus = IoStatus { engine: IoEngine::IoUring, direct: true };
+
+/// It has threads, and nothing here leases a buffer: one serves every simulation.
+static BUFFERS: LazyLock<Arc<Buffers>> = LazyLock::new(|| {
+    let machine = Machine::synthetic("core:1 pu:1").expect("hwloc reads that");
+    Buffers::start(Default::default(), machine, &IO).expect("threads can be started")
+});
+
+pub struct Standalone {
+    env: Env,
+    inbox: Inbox,
+    jobs: Receiver<Job>,
+    tenants: BTreeMap<u64, Tenant>,
+    answers: Vec<(Call, Answer)>,
+}
+
+impl Standalone {
+    /// Recovers the store as a start does, and then creates those of `wanted` that it lacks.
+    pub fn start(
+        mut store: Store,
+        wanted: &[Charter],
+        config: Arc<Config>,
+        engine: Box<dyn Engine>,
+        seed: [u8; 32],
+        now: Now,
+    ) -> Result<Self, store::Error> {
+        let ((shard, inbox), (queue, jobs)) = (mailbox().expect("a descriptor is left"), unbounded());
+        let shared = Arc::new(Shared {
+            config: config.clone().into(),
+            status: Status {
+                protocol: PROTOCOL_VERSION,
+                version: String::new(),
+                pid: 0,
+                io: IO,
+                shards: Vec::new(),
+            },
+            shards: vec![shard],
+            control: unbounded().0,
+            routes: Routes::default(),
+            roster: Default::default(),
+            buffers: BUFFERS.clone(),
+            memory: Arc::default(),
+            users: Users::default(),
+            entropy: Entropy::new(seed),
+            segment_pool: Pool::feeding(queue.clone()),
+            upkeep_pool: Pool::feeding(queue.clone()),
+            errand_pool: Pool::feeding(queue),
+        });
+        let env = Env { engine, shared, config, roster: Arc::default(), shard: 0, now };
+        let mut daemon = Self { env, inbox, jobs, tenants: BTreeMap::new(), answers: Vec::new() };
+        store.settle()?;
+        store.locations()?.into_iter().try_for_each(|location| daemon.open(location))?;
+        for charter in wanted {
+            if daemon.env.shared.routes.shard_of(&charter.name).is_none() {
+                daemon.open(store.create(charter.clone())?)?;
+            }
+        }
+        Ok(daemon)
+    }
+
+    fn open(&mut self, location: store::Location) -> Result<(), store::Error> {
+        let recovered = location.recover(self.env.shared.entropy.nonce())?;
+        let (charter, loaded) = (recovered.facts.charter().clone(), Loaded::new(recovered, IO.direct)?);
+        self.env.shared.routes.insert(charter.name.clone(), 0);
+        self.tenants.insert(location.number, Tenant::new(location, charter, Some(loaded.into()), &self.env));
+        Ok(())
+    }
+
+    pub fn set_time(&mut self, now: Now) {
+        self.env.now = now;
+    }
+
+    pub fn handle(&mut self, call: Call, request: DomainRequest) {
+        match self.tenants.values_mut().find(|tenant| tenant.name() == request.domain()) {
+            Some(tenant) => tenant.handle(call, request, 0, &self.env),
+            None => self.answers.push((call, Err(no_such_domain(request.domain())))),
+        }
+    }
+
+    pub fn disconnect(&mut self, connection: ConnectionId) {
+        self.tenants.values_mut().for_each(|tenant| _ = tenant.disconnect(connection, &self.env));
+    }
+
+    /// Completes the write that the engine was given under `token`.
+    pub fn written(&mut self, token: u64, write: Write, result: io::Result<()>) {
+        self.tenants.get_mut(&token).expect("a token is a domain's number").written(
+            write,
+            result,
+            &mut self.env,
+        );
+    }
+
+    /// What the pools have been asked to do, for the caller to run in any order.
+    pub fn take_jobs(&self) -> impl Iterator<Item = Job> {
+        self.jobs.try_iter()
+    }
+
+    /// Takes the oldest message, such as a job's result. Returns whether there was one.
+    pub fn receive(&mut self) -> bool {
+        match self.inbox.messages.try_recv() {
+            Ok(Message::Finished { number, job }) => {
+                self.tenants.get_mut(&number).expect("a domain outlasts its jobs").finished(job, &self.env);
+            }
+            Ok(Message::Response { call, response, .. }) => self.answers.push((call, response.answer)),
+            Ok(_) => unreachable!("only other shards and the control thread send the other messages"),
+            Err(_) => return false,
+        }
+        true
+    }
+
+    /// Ends a turn.
+    pub fn advance(&mut self) {
+        self.tenants.values_mut().for_each(|tenant| _ = tenant.advance(&mut self.env));
+    }
+
+    pub fn take_answers(&mut self) -> Vec<(Call, Answer)> {
+        for tenant in self.tenants.values_mut() {
+            tenant.take_answers(&self.env, |_, call, answer| self.answers.push((call, answer)));
+        }
+        std::mem::take(&mut self.answers)
+    }
+
+    /// The end of a clean stop. Returns whether every log is sealed.
+    pub fn seal(&self) -> bool {
+        let seal = |tenant: &Tenant| tenant.log_end().is_some_and(|(files, end)| files.seal(end).is_ok());
+        self.tenants.values().filter(|tenant| !seal(tenant)).count() == 0
+    }
+}
