@@ -4,6 +4,8 @@ pub mod client;
 
 // Hidden modules are public for this package's binary, tests and benchmarks alone, and promise nothing.
 #[cfg(feature = "daemon")]
+mod backup;
+#[cfg(feature = "daemon")]
 #[doc(hidden)]
 pub mod bench;
 #[cfg(feature = "daemon")]

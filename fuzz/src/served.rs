@@ -25,13 +25,16 @@ impl Served {
     pub fn start(facts: Facts) -> Self {
         let mut domain = Domain::start(facts, Limits::default(), [1; _], Now::default());
         let flow = Member { generation: 1, uid: 0, process: (1, 0), thread: None };
-        domain.set_roster(Arc::new([("f".into(), flow), ("g".into(), flow)].into()), Now::default());
+        domain.set_roster(
+            Arc::new([("f".into(), flow), ("g".into(), flow)].into_iter().collect()),
+            Now::default(),
+        );
         Self { domain, batches: Vec::new(), now: Now::default() }
     }
 
     /// Returns every answer that is ready a moment later.
     pub fn ask(&mut self, request: DomainRequest) -> Vec<Answer> {
-        let peer = Peer { pid: 1, accepted: 1 };
+        let peer = Peer { pid: 1, accepted: 1, ..Peer::default() };
         let call = Call { connection: ConnectionId(1), uid: 0, peer, id: Id::Number(1), request_bytes: 0 };
         self.domain.handle(call, request, self.now);
         self.wait(20)

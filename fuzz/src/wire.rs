@@ -30,7 +30,7 @@ fn serve(encoding: Encoding, mut input: &[u8]) {
                 check_round_trip(&request);
                 core.ask(request)
             }
-            Ok(Request::Daemon(_)) => Vec::new(),
+            Ok(Request::Daemon(_) | Request::Across(_)) => Vec::new(),
             Err(error) => vec![Err(error)],
         };
         answers.iter().for_each(|answer| check_reply(encoding, &id, answer));

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 
 use super::load::{Acknowledgement, Dialect, Lane, Load};
 use crate::client::{Client, Effect, Encoding, Owner, Text, Value};
@@ -20,7 +21,7 @@ const VALUE_BYTES: usize = 100;
 const LANE: u32 = 4_000_000_001;
 const OP: u32 = 4_000_000_002;
 const VERSION: u32 = 4_000_000_003;
-const ID: u32 = 4_000_000_004;
+pub(super) const ID: u32 = 4_000_000_004;
 const DIGITS: usize = 10;
 
 fn keys_of(lane: u32) -> [String; 2] {
@@ -40,13 +41,18 @@ enum Spelling {
     BigEndian,
 }
 
-struct Template {
+pub(super) struct Template {
     bytes: Vec<u8>,
     /// Position, stand-in and spelling.
     slots: Vec<(usize, u32, Spelling)>,
 }
 
 impl Template {
+    /// For a request to smpdc, or a piece of one.
+    pub fn of_request(bytes: Vec<u8>, encoding: Encoding) -> Self {
+        Self::new(bytes, if encoding == Encoding::Json { Spelling::Number } else { Spelling::BigEndian })
+    }
+
     fn new(bytes: Vec<u8>, numbers: Spelling) -> Self {
         let mut slots = Vec::new();
         let stand_ins = [(LANE, Spelling::Digits), (OP, Spelling::Digits), (VERSION, numbers), (ID, numbers)];
@@ -60,7 +66,7 @@ impl Template {
         Self { bytes, slots }
     }
 
-    fn fill(&self, lane: &Lane, output: &mut Vec<u8>) {
+    pub fn fill(&self, lane: &Lane, output: &mut Vec<u8>) {
         let start = output.len();
         output.extend_from_slice(&self.bytes);
         for &(position, stand_in, spelling) in &self.slots {
@@ -90,6 +96,18 @@ fn write_digits(mut number: u32, padding: u8, slot: &mut [u8]) {
     }
 }
 
+/// With stand-ins for its numbers.
+pub(super) fn guarded_commit(owner: &Owner) -> CommitPropose {
+    CommitPropose {
+        domain: owner.domain().name().into(),
+        fence: owner.fence(),
+        op: OP.to_string().into(),
+        reads: keys_of(LANE).map(|key| Read { key: key.into(), version: VERSION.into() }).into(),
+        writes: keys_of(LANE).map(|key| Write::put(key, value_of(OP))).into(),
+        ..CommitPropose::default()
+    }
+}
+
 pub(super) struct Smpdc {
     domain: Text,
     encoding: Encoding,
@@ -104,19 +122,10 @@ impl Smpdc {
 
     pub fn with_effects(owner: &Owner, encoding: Encoding, effects: Vec<Effect>) -> Self {
         let domain = Text::from(owner.domain().name());
-        let proposal = CommitPropose {
-            domain: domain.clone(),
-            fence: owner.fence(),
-            op: OP.to_string().into(),
-            reads: keys_of(LANE).map(|key| Read { key: key.into(), version: VERSION.into() }).into(),
-            writes: keys_of(LANE).map(|key| Write::put(key, value_of(OP))).into(),
-            effects,
-            ..CommitPropose::default()
-        };
+        let proposal = CommitPropose { effects, ..guarded_commit(owner) };
         let mut bytes = Vec::new();
         wire::encode_request(encoding, ID.into(), CommitPropose::NAME, &proposal, &mut bytes);
-        let numbers = if encoding == Encoding::Json { Spelling::Number } else { Spelling::BigEndian };
-        Self { domain, encoding, template: Template::new(bytes, numbers) }
+        Self { domain, encoding, template: Template::of_request(bytes, encoding) }
     }
 }
 
@@ -130,42 +139,57 @@ impl Dialect for Smpdc {
     }
 
     fn acknowledgement(&self, input: &[u8]) -> Result<Option<Acknowledgement>> {
-        /// Cheaper to decode than a whole decision.
         #[derive(Deserialize)]
         struct Committed {
             status: Text,
             index: u32,
         }
-        let Ok(frame) = Framer::new(self.encoding, REPLY_BYTES_MAX).next(input) else {
-            bail!("a reply is oversized")
-        };
-        let Some(frame) = frame else { return Ok(None) };
-        match wire::decode_reply(self.encoding, frame.message) {
-            Ok((Id::Number(lane), Ok(Committed { status, index }))) if status == "committed" => {
-                Ok(Some(Acknowledgement { bytes: frame.length, lane: Some((lane.try_into()?, index)) }))
-            }
-            _ => {
-                let reply = wire::decode_reply::<serde_json::Value>(self.encoding, frame.message);
-                bail!("a commit was refused: {}", reply.map_err(anyhow::Error::msg)?.1?)
-            }
-        }
+        read_acknowledgement(self.encoding, input, |_, Committed { status, index }| {
+            (status == "committed").then_some(index)
+        })
     }
+}
+
+/// `T` is cheaper to decode than a whole decision. `version_of` takes the lane and that, and is `None` for a refusal.
+pub(super) fn read_acknowledgement<T: DeserializeOwned>(
+    encoding: Encoding,
+    input: &[u8],
+    version_of: impl FnOnce(u32, T) -> Option<u32>,
+) -> Result<Option<Acknowledgement>> {
+    let Ok(frame) = Framer::new(encoding, REPLY_BYTES_MAX).next(input) else { bail!("a reply is oversized") };
+    let Some(frame) = frame else { return Ok(None) };
+    if let Ok((Id::Number(lane), Ok(reply))) = wire::decode_reply(encoding, frame.message)
+        && let Ok(lane) = lane.try_into()
+        && let Some(version) = version_of(lane, reply)
+    {
+        return Ok(Some(Acknowledgement { bytes: frame.length, lane: Some((lane, version)) }));
+    }
+    let reply = wire::decode_reply::<serde_json::Value>(encoding, frame.message);
+    bail!("a commit was refused: {}", reply.map_err(anyhow::Error::msg)?.1?)
 }
 
 impl Load<Smpdc> {
     /// Checks that the daemon has every acknowledged commit, and no other.
     pub fn verify(&self, client: &Client) -> Result<()> {
-        let name = &self.dialect.domain;
-        let info = client.domains()?.into_iter().find(|info| info.domain == *name);
-        check_count(info.context("the domain is gone")?.usage.decisions, self.acknowledged)?;
-        for lane in &self.lanes {
-            for entry in client.domain(name).get_many(keys_of(lane.number))?.entries {
-                let expected = (u64::from(lane.version), Some(Value::from(value_of(lane.op))));
-                ensure!((entry.version, entry.value) == expected, "{} lost its last commit", entry.key);
-            }
-        }
-        Ok(())
+        verify_domain(client, &self.dialect.domain, self.acknowledged, self.lanes.iter().copied())
     }
+}
+
+pub(super) fn verify_domain(
+    client: &Client,
+    name: &str,
+    acknowledged: u64,
+    lanes: impl Iterator<Item = Lane>,
+) -> Result<()> {
+    let info = client.domains()?.into_iter().find(|info| info.domain == name);
+    check_count(info.context("the domain is gone")?.usage.decisions, acknowledged)?;
+    for lane in lanes {
+        for entry in client.domain(name).get_many(keys_of(lane.number))?.entries {
+            let expected = (u64::from(lane.version), Some(Value::from(value_of(lane.op))));
+            ensure!((entry.version, entry.value) == expected, "{} lost its last commit", entry.key);
+        }
+    }
+    Ok(())
 }
 
 /// For Valkey and Redis, which run `commit.lua`.

@@ -2,6 +2,7 @@
 //!
 //! A suite is one file with a `run` function, and one line in [`SUITES`].
 
+mod across;
 mod blob;
 mod chain;
 mod commit;
@@ -37,6 +38,7 @@ pub struct Suite {
 
 pub const SUITES: &[Suite] = &[
     Suite { name: "commit", unit: "guarded commits", run: commit::run },
+    Suite { name: "across", unit: "commits", run: across::run },
     Suite { name: "chain", unit: "dependent steps", run: chain::run },
     Suite { name: "effects", unit: "commits", run: effects::run },
     Suite { name: "blob", unit: "GiB, or commits", run: blob::run },

@@ -57,9 +57,24 @@ impl Rig {
 
     /// As `daemon`, with more tables in its config.
     pub(super) fn daemon_with(&self, tables: &str) -> Result<Server> {
-        let own = self.plan.config.as_ref().map(fs::read_to_string).transpose()?.unwrap_or_default();
+        self.daemon_of(&format!("{}\n{tables}", self.config()?))
+    }
+
+    /// As `daemon`, with this many shards wherever the daemon puts them.
+    pub(super) fn daemon_with_shards(&self, shards: i64) -> Result<Server> {
+        let mut config: toml::Table = self.config()?.parse()?;
+        config.remove("shard_cpus");
+        config.insert("shards".into(), shards.into());
+        self.daemon_of(&config.to_string())
+    }
+
+    fn config(&self) -> Result<String> {
+        Ok(self.plan.config.as_ref().map(fs::read_to_string).transpose()?.unwrap_or_default())
+    }
+
+    fn daemon_of(&self, config: &str) -> Result<Server> {
         let (_, path) = tempfile::NamedTempFile::new_in(self.directory())?.keep()?;
-        fs::write(&path, format!("{own}\n{tables}"))?;
+        fs::write(&path, config)?;
         Server::smpdc(self.directory(), Some(&path))
     }
 

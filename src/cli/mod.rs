@@ -1,5 +1,6 @@
 //! The command line: one file a command, and presentation only.
 
+mod backup;
 mod bench;
 mod call;
 mod card;
@@ -68,6 +69,12 @@ enum Command {
     Serve(serve::Args),
     /// Check a stopped store, changing nothing
     Verify(verify::Args),
+    /// Save every domain and its blobs as of one instant, while the daemon serves
+    Backup(backup::Backup),
+    /// Check a backup, and make a new store of it
+    Restore(backup::Restore),
+    /// Copy what is provably good out of a damaged store, and list what is lost
+    Salvage(backup::Salvage),
     /// Show the daemon and its domains, or one domain with its owners and counters
     Status(status::Args),
     /// Commit writes under a key, exactly once however often the command is run
@@ -121,6 +128,9 @@ pub fn main() -> ExitCode {
     let outcome = match command {
         Command::Serve(args) => serve::run(args, &global),
         Command::Verify(args) => verify::run(args, &global),
+        Command::Backup(args) => backup::backup(args, &global),
+        Command::Restore(args) => backup::restore(args, &global),
+        Command::Salvage(args) => backup::salvage(args, &global),
         Command::Status(args) => status::run(args, &global),
         Command::Commit(args) => commit::run(*args, &global),
         Command::Get(args) => get::run(args, &global),

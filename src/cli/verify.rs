@@ -7,8 +7,9 @@ use serde::Serialize;
 use super::output;
 use super::serve::StoreArgs;
 use crate::buffers::BlobDirectory;
+use crate::domain::Coordinator;
 use crate::protocol::Text;
-use crate::store::{FileSystem, Location, Lock, Store};
+use crate::store::{FileSystem, Lock, Recovered, Store};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,7 +33,10 @@ pub fn run(args: Args, global: &super::Global) -> anyhow::Result<()> {
     let path = args.store.path()?;
     let _lock = Lock::shared(&path)?;
     let locations = Store::open(Arc::new(FileSystem), &path)?.locations()?;
-    let domains = locations.iter().map(check).collect::<anyhow::Result<Vec<_>>>()?;
+    // The recovery that a start would make, of which nothing is kept.
+    let recovered = locations.iter().map(|location| location.recover(0)).collect::<Result<Vec<_>, _>>()?;
+    Coordinator::check(&recovered.iter().map(|recovered| &recovered.facts).collect::<Vec<_>>())?;
+    let domains = recovered.iter().map(check).collect::<anyhow::Result<Vec<_>>>()?;
     crate::flows::verify(&path)?;
     if global.json {
         return output::json(&serde_json::json!({"ok": true, "domains": domains}));
@@ -50,9 +54,7 @@ pub fn run(args: Args, global: &super::Global) -> anyhow::Result<()> {
     output::print("The store is sound.")
 }
 
-/// The recovery that a start would make, of which nothing is kept.
-fn check(location: &Location) -> anyhow::Result<Checked> {
-    let recovered = location.recover(0)?;
+fn check(recovered: &Recovered) -> anyhow::Result<Checked> {
     let (facts, usage) = (&recovered.facts, recovered.facts.usage());
     let (blobs, blob_bytes) = BlobDirectory::of(recovered.files.path()).verify(facts.named_blobs())?;
     Ok(Checked {

@@ -16,6 +16,7 @@
 //! # Ok::<_, Error>(())
 //! ```
 
+mod across;
 mod blobs;
 mod branch;
 mod builders;
@@ -46,6 +47,7 @@ mod transact;
 mod verdict;
 mod worker;
 
+pub use across::Across;
 pub use blobs::{BlobReader, Buffer};
 pub use branch::{Begin, Branch};
 pub use builders::{Proposal, Role, Settings};
@@ -72,8 +74,8 @@ pub use worker::{Settlement, Worker};
 pub use crate::protocol::{
     Action, Blob, BlobDigest, BranchEvent, BranchEventKind, BranchEvents, BranchInfo, BranchState,
     Capability, Changes, Claimed, CommitInfo, CommitKey, CommitStatus, Commits, ComputeProgress,
-    ConflictClass, Counters, Decision, DecisionProgress, DomainInfo, Durability, Effect, EffectInfo,
-    EffectStatus, EffectsProgress, Enforcement, Entries, Entry, ErrorKind, FlowInfo, Invariant,
+    ConflictClass, Counters, Decision, DecisionAcross, DecisionProgress, DomainInfo, Durability, Effect,
+    EffectInfo, EffectStatus, EffectsProgress, Enforcement, Entries, Entry, ErrorKind, FlowInfo, Invariant,
     InvariantKind, IoEngine, IoStatus, Isolation, KeyStatus, Memory, ObserverProgress, Outcome, OwnerInfo,
     Policy, Prefer, PrepareProgress, Progress, Receipt, RejectReason, Resource, Retry, Scanned, ShardStatus,
     Status, Text, Usage, Value, VerifyProgress, wire::Encoding,

@@ -14,7 +14,7 @@ use crate::protocol::{OwnerRenew, wire};
 #[derive(Clone)]
 pub struct Owner {
     pub(super) domain: Domain,
-    fence: Arc<Fence>,
+    pub(super) fence: Arc<Fence>,
     generation: Option<u64>,
 }
 

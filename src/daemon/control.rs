@@ -18,6 +18,8 @@ pub struct Control {
     pub registry: Registry,
     pub flows: Flows,
     pub couriers: Couriers,
+    /// Each one that is under way is another owner of this.
+    pub backups: Arc<()>,
 }
 
 impl Control {
@@ -45,6 +47,7 @@ impl Control {
             R::DaemonStatus(_) => Ok(self.shared.status.clone().into()),
             R::DaemonConfig(_) => self.config(caller.uid),
             R::DaemonQuota(params) => self.quota(caller.uid, params.uid.unwrap_or(caller.uid)),
+            R::DaemonBackup(_) => return responder.respond_with_descriptor(self.backup(caller.uid)),
             R::DomainCreate(params) if self.registry.is_replicated(&params) => {
                 return self.create_replicated(caller.uid, params, responder);
             }

@@ -12,6 +12,7 @@ use kernel_iface::engine::Doorbell;
 use super::connection::{Caller, Connection, Response};
 use super::control::Control;
 use super::loading::Loaded;
+use super::shard::Loan;
 use super::tenant::StoredBlob;
 use crate::diffusion::Roster;
 use crate::domain::{Attachment, Call, Charter, ConnectionId};
@@ -71,6 +72,10 @@ pub enum Message {
         job: Job,
     },
     BlobStored(StoredBlob),
+    /// The shard stands still until the loan is dropped. Whoever takes several asks in the order of the shards.
+    Lend(Sender<Loan>),
+    /// This domain has something to do: the coordinator has news for it, or a backup has let go of it.
+    Wake(Text),
     /// Says whether it still stands.
     Judge {
         attachment: Attachment,

@@ -2,6 +2,7 @@
 
 mod acceptor;
 mod administration;
+mod backup;
 mod budget;
 mod clock;
 mod config;
@@ -89,7 +90,13 @@ pub fn serve(options: Options) -> anyhow::Result<()> {
     let socket = address.as_pathname().unwrap_or(&socket);
     let cpus: Vec<_> = shared.status.shards.iter().map(|shard| shard.cpu).collect();
     info!(?socket, ?data, domains = registry.count(), engine = %io.engine, direct = io.direct, ?cpus, "serving");
-    let control = Control { shared: shared.clone(), registry, flows, couriers: Couriers::default() };
+    let control = Control {
+        shared: shared.clone(),
+        registry,
+        flows,
+        couriers: Couriers::default(),
+        backups: Arc::default(),
+    };
     let acceptor = Acceptor::new(shared.clone(), connections);
     thread::Builder::new().name("control".into()).spawn(move || control.run(&control_messages))?;
     thread::Builder::new().name("acceptor".into()).spawn(move || acceptor.run(&listener))?;

@@ -4,15 +4,17 @@ mod replicated;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use tracing::{error, info};
 
 use super::config::Quota;
 use super::loading::{Loaded, nonce, random};
-use super::mailbox::Message;
+use super::mailbox::{Mailbox, Message};
 use super::shared::{Shared, no_such_domain};
-use crate::domain::{Charter, Digest};
-use crate::protocol::ErrorKind::{AlreadyExists, Denied, Limit, Unavailable};
+use crate::domain::{Charter, Coordinator, Digest, Marks};
+use crate::protocol::ErrorKind::{AlreadyExists, Denied, Held, Limit, Unavailable};
 use crate::protocol::limits::{LIST_ITEMS_MAX, Page, wire_size};
 use crate::protocol::{Answer, Created, DomainCreate, DomainInfo, DomainList, Domains, Empty, Error, Text};
 use crate::store::{self, FIRST_SEGMENT_BYTES, Location, Store};
@@ -21,6 +23,9 @@ use replicated::Replicas;
 /// Of a domain's settings, usage and counters, and of each invariant beside its prefix.
 const DOMAIN_WIRE_BYTES: usize = 2048;
 const INVARIANT_WIRE_BYTES: usize = 256;
+
+/// How long a deletion waits for the domain's partners. One that has failed tries to recover each second.
+const PARTNERS_WAIT: Duration = Duration::from_secs(5);
 
 struct Registered {
     number: u64,
@@ -41,17 +46,35 @@ impl Registry {
         let locations = store.locations()?;
         let recovered =
             locations.iter().map(|location| location.recover(nonce())).collect::<Result<Vec<_>, _>>()?;
+        let facts: Vec<_> = recovered.iter().map(|recovered| &recovered.facts).collect();
+        Coordinator::check(&facts)?;
+        shared.coordinate(|coordinator| *coordinator = Coordinator::recover(&facts));
         let mut registry = Self { store, domains: BTreeMap::new(), replicas: Replicas::default(), shared };
         for (location, recovered) in locations.into_iter().zip(recovered) {
             let charter = recovered.facts.charter().clone();
-            let loaded = Loaded::new(recovered, registry.shared.status.io.direct)?;
-            registry.open(location, charter, Some(loaded));
+            let recovered = match registry.shared.coordinate(|it| it.void_from(charter.identity)) {
+                None => Some(recovered),
+                void_from => {
+                    info!(domain = %charter.name, void_from, "dropping a commit that another domain never stored");
+                    drop(recovered);
+                    // If the disk refuses, the domain's shard keeps trying, and says why not.
+                    location.recover_voiding(nonce(), void_from).ok()
+                }
+            };
+            let direct = registry.shared.status.io.direct;
+            registry.open(location, charter, recovered.map(|it| Loaded::new(it, direct)).transpose()?);
         }
         Ok(registry)
     }
 
     pub fn count(&self) -> usize {
         self.domains.len() + self.replicas.charters().count()
+    }
+
+    /// Of the deleted domains.
+    pub fn floors(&self) -> Marks {
+        let (index, generation) = self.store.floors();
+        Marks { index, generation }
     }
 
     pub fn creator_of(&self, name: &str) -> Option<u32> {
@@ -95,13 +118,39 @@ impl Registry {
             return Err(Denied.because("only a domain's creator and root may delete it"));
         }
         let (number, mailbox) = (*number, &self.shared.shards[*shard]);
+        if mailbox.ask(Message::Lend).tenants.touch(number).is_held() {
+            return Err(
+                Held.because(format_args!("a backup is copying domain {name}; ask again once it has"))
+            );
+        }
+        self.untie(number, mailbox, charter)?;
         let (index, generation) = mailbox.ask(|done| Message::Close { number, done });
         self.store.delete(number, index, generation).map_err(|cause| refusal("delete", name, &cause))?;
         self.shared.routes.remove(name);
+        self.shared.coordinate(|coordinator| coordinator.remove(charter.identity));
         mailbox.ask(|done| Message::Forget { number, done });
         self.domains.remove(name);
         info!(domain = %name, uid, "deleted");
         Ok(Empty {}.into())
+    }
+
+    /// Waits until no other domain needs this one's log to tell what became of a commit that they share.
+    fn untie(&self, number: u64, mailbox: &Mailbox, charter: &Charter) -> Result<(), Error> {
+        let set_leaving =
+            |is_leaving| mailbox.ask(Message::Lend).tenants.touch(number).is_leaving = is_leaving;
+        set_leaving(true);
+        let started = Instant::now();
+        while let Some(partner) = self.shared.coordinate(|it| it.dependant_of(charter.identity).cloned()) {
+            if started.elapsed() > PARTNERS_WAIT {
+                set_leaving(false);
+                return Err(Unavailable.because(format_args!(
+                    "domain {} shares an unfinished commit with domain {partner}; ask again once that has recovered",
+                    charter.name
+                )));
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
     }
 
     pub fn list(&self, uid: u32, params: &DomainList) -> Answer {

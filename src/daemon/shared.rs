@@ -1,6 +1,6 @@
 //! What all of the daemon's threads can reach.
 
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, Mutex, RwLock};
 
 use crossbeam::channel::{Sender, bounded};
 use hashbrown::HashMap;
@@ -8,9 +8,10 @@ use hashbrown::HashMap;
 use super::budget::{Budget, Budgets};
 use super::config::Config;
 use super::entropy::Entropy;
-use super::mailbox::{ControlMessage, Mailbox};
+use super::mailbox::{ControlMessage, Mailbox, Message};
 use crate::buffers::Buffers;
 use crate::diffusion::Roster;
+use crate::domain::Coordinator;
 use crate::pool::Pool;
 use crate::protocol::{Error, ErrorKind, Status, Text};
 
@@ -23,6 +24,8 @@ pub struct Shared {
     pub control: Sender<ControlMessage>,
     pub routes: Routes,
     pub roster: RwLock<Arc<Roster>>,
+    /// Only domains with a commit across domains under way ask it, once a batch.
+    pub coordinator: Mutex<Coordinator>,
     pub buffers: Arc<Buffers>,
     /// The footprints of all domains.
     pub memory: Arc<Budget>,
@@ -56,6 +59,22 @@ impl Shared {
 
     pub fn set_roster(&self, roster: Arc<Roster>) {
         *self.roster.write().expect(UNPOISONED) = roster;
+    }
+
+    /// Uses the coordinator, and wakes the domains for which it then has news.
+    pub fn coordinate<T>(&self, action: impl FnOnce(&mut Coordinator) -> T) -> T {
+        let mut coordinator = self.coordinator.lock().expect(UNPOISONED);
+        let (result, woken) = (action(&mut coordinator), coordinator.take_woken());
+        drop(coordinator);
+        woken.into_iter().for_each(|name| self.wake(name));
+        result
+    }
+
+    /// Gives a domain a turn.
+    pub fn wake(&self, name: Text) {
+        if let Some(shard) = self.routes.shard_of(&name) {
+            self.shards[shard].send(Message::Wake(name));
+        }
     }
 
     pub fn set_config(&self, config: Config) {

@@ -60,6 +60,7 @@ impl Standalone {
             control: unbounded().0,
             routes: Routes::default(),
             roster: Default::default(),
+            coordinator: Default::default(),
             buffers: BUFFERS.clone(),
             memory: Arc::default(),
             users: Users::default(),

@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::{io, thread};
 
 use anyhow::Context;
@@ -52,6 +52,7 @@ pub fn start_shards(
         control,
         routes: Routes::default(),
         roster: Default::default(),
+        coordinator: Mutex::default(),
         buffers,
         memory: Arc::default(),
         users: Users::default(),

@@ -59,6 +59,10 @@ impl Blobs {
         self.entries.get(digest).map(|entry| entry.file)
     }
 
+    pub fn files(&self) -> impl Iterator<Item = BlobFile> {
+        self.entries.values().map(|entry| entry.file)
+    }
+
     pub fn count(&self) -> u64 {
         self.entries.len() as u64
     }

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::record::{Event, Record, append_item};
+use super::record::{Event, Record, Tie, append_item};
 use super::{Call, Facts};
 use crate::protocol::{Answer, Decision, Durability, Error, Reply};
 
@@ -43,6 +43,8 @@ pub struct Journal {
     /// The `base` of the batch that is being stored.
     in_flight: Option<u64>,
     spare: Vec<u8>,
+    /// The ties that are not known to be certain, each with its index.
+    doubts: VecDeque<(u64, Tie)>,
     /// In the order of `after`.
     held: VecDeque<Held>,
     released: Vec<(Call, Answer)>,
@@ -59,6 +61,7 @@ impl Journal {
             open: Batch::default(),
             in_flight: None,
             spare: Vec::new(),
+            doubts: VecDeque::new(),
             held: VecDeque::new(),
             released: Vec::new(),
         }
@@ -71,6 +74,31 @@ impl Journal {
     /// Everything up to here is stored as the domain promises.
     pub fn visible(&self) -> u64 {
         self.in_flight.unwrap_or(if self.open.records.is_empty() { self.decided } else { self.open.base })
+    }
+
+    /// As `visible`, but below every tie that another domain could still lose.
+    pub fn certain(&self) -> u64 {
+        self.doubts.front().map_or(u64::MAX, |(index, _)| index - 1).min(self.visible())
+    }
+
+    pub fn is_in_doubt(&self) -> bool {
+        !self.doubts.is_empty()
+    }
+
+    /// The next index is that of this tie.
+    pub fn doubt(&mut self, tie: Tie) {
+        self.doubts.push_back((self.decided + 1, tie));
+    }
+
+    /// The latest tie, if its batch is still open.
+    pub fn open_tie(&self) -> Option<&Tie> {
+        let is_open = |index| !self.open.records.is_empty() && self.open.base < index;
+        self.doubts.back().filter(|(index, _)| is_open(*index)).map(|(_, tie)| tie)
+    }
+
+    pub fn confirm(&mut self, through: u64) {
+        while self.doubts.pop_front_if(|(index, _)| *index <= through).is_some() {}
+        self.release();
     }
 
     pub fn pending_bytes(&self) -> u64 {
@@ -87,7 +115,7 @@ impl Journal {
         let is_expendable = !self.durability.keeps_every_commit()
             && match &event {
                 Event::Commit(_, commit) => commit.effects.is_empty() && commit.settles.is_empty(),
-                Event::Abort(_) => true,
+                Event::Abort(_) | Event::Certain(_) => true,
                 _ => false,
             };
         if is_expendable && self.flush_requested.is_none_or(|index| self.decided + 1 - index >= INDEX_STRIDE)
@@ -110,8 +138,12 @@ impl Journal {
         record
     }
 
+    pub fn has_batch(&self) -> bool {
+        self.in_flight.is_none() && !self.open.records.is_empty()
+    }
+
     pub fn take_batch(&mut self) -> Option<Batch> {
-        if self.in_flight.is_some() || self.open.records.is_empty() {
+        if !self.has_batch() {
             return None;
         }
         self.in_flight = Some(self.open.base);
@@ -125,17 +157,25 @@ impl Journal {
             batch.records.clear();
             self.spare = batch.records;
         }
-        let visible = self.visible();
-        while let Some(Held { call, answer, .. }) = self.held.pop_front_if(|held| held.after <= visible) {
+        self.release();
+    }
+
+    fn release(&mut self) {
+        let certain = self.certain();
+        while let Some(Held { call, answer, .. }) = self.held.pop_front_if(|held| held.after <= certain) {
             self.released.push((call, answer));
         }
     }
 
-    /// Sends `answer` once index `after` is visible.
+    /// Sends `answer` once index `after` is certain, and so is all that it may show of the visible state.
     pub fn reply(&mut self, call: Call, answer: Answer, after: u64) {
         assert!(after <= self.decided, "a reply cannot wait for what is not decided");
-        if after <= self.visible() {
+        let visible = self.visible();
+        if after <= visible && visible == self.certain() {
             self.released.push((call, answer));
+        } else if after <= visible {
+            let position = self.held.partition_point(|held| held.after <= visible);
+            self.held.insert(position, Held { after: visible, call, answer });
         } else {
             // Waiting for all that is decided keeps the queue in order, and costs one batch at most.
             self.held.push_back(Held { after: self.decided, call, answer });
@@ -148,7 +188,7 @@ impl Journal {
 
     pub fn into_doubts(self, error: &Error) -> impl Iterator<Item = (Call, Answer)> {
         self.held.into_iter().map(|Held { call, answer, .. }| match answer {
-            Ok(Reply::Decision(_)) => (call, Ok(Decision::UnknownDecision.into())),
+            Ok(Reply::Decision(_) | Reply::DecisionAcross(_)) => (call, Ok(Decision::UnknownDecision.into())),
             _ => (call, Err(error.clone())),
         })
     }

@@ -8,6 +8,7 @@
 mod blobs;
 mod branches;
 mod context;
+mod coordinator;
 mod digest;
 mod facts;
 mod holds;
@@ -22,11 +23,12 @@ mod waits;
 
 pub use blobs::BlobFile;
 pub use context::{Call, Charter, ConnectionId, Limits, Now, Peer, ROOT_UID, Room};
+pub use coordinator::{Coordinator, Doomed, Torn};
 pub use digest::Digest;
-pub use facts::{Facts, Image};
+pub use facts::{Facts, Image, Marks};
 pub use journal::Batch;
-pub use record::{Malformed, Record};
-pub use requests::{Attachment, Errand};
+pub use record::{Malformed, Record, Tie};
+pub use requests::{Attachment, Errand, commit_across};
 
 use std::sync::Arc;
 
@@ -152,6 +154,7 @@ impl Domain {
 
     /// The records decided since the last batch, unless that one is still being stored.
     pub fn take_batch(&mut self) -> Option<Batch> {
+        self.vouch_for_ties();
         self.journal.take_batch().inspect(|_| self.counters.0.batches += 1)
     }
 
@@ -169,7 +172,8 @@ impl Domain {
 
     /// Authorized requests that need I/O, which the daemon performs and answers.
     pub fn take_errands(&mut self) -> Vec<(Call, Errand)> {
-        std::mem::take(&mut self.errands)
+        let certain = self.certain();
+        self.errands.extract_if(.., |(_, errand)| errand.shows_through() <= certain).collect()
     }
 
     /// Ends the domain, with an answer for everybody who still waits. A decision that is not known to be
@@ -184,7 +188,7 @@ impl Domain {
         (answers, self.facts)
     }
 
-    /// A consistent image of all that is decided. It may be stored once `visible` reaches its index: the log
+    /// A consistent image of all that is decided. It may be stored once `certain` reaches its index: the log
     /// is then flushed that far. `None` if the log has no room for the record that asks for the flush.
     pub fn begin_checkpoint(&mut self) -> Option<Image> {
         if !self.journal.is_flush_requested() {
@@ -192,6 +196,15 @@ impl Domain {
         }
         self.counters.0.checkpoints += 1;
         Some(self.facts.image())
+    }
+
+    /// Of all that is decided. It is true once `certain` reaches its index.
+    pub fn image(&self) -> Image {
+        self.facts.image()
+    }
+
+    pub fn facts(&self) -> &Facts {
+        &self.facts
     }
 
     pub fn set_limits(&mut self, limits: Limits) {
@@ -211,6 +224,11 @@ impl Domain {
         self.journal.visible()
     }
 
+    /// The latest index that no crash takes back. It is below `visible` only while a commit across domains is.
+    pub fn certain(&self) -> u64 {
+        self.journal.certain()
+    }
+
     /// The bytes of records that wait for the next batch.
     pub fn pending_bytes(&self) -> u64 {
         self.journal.pending_bytes()
@@ -226,7 +244,7 @@ impl Domain {
 
     /// The highest index and generation handed out. A later domain of this name starts above them.
     pub fn high_water_marks(&self) -> (u64, u64) {
-        (self.journal.decided(), self.facts.roles.highest_generation().max(self.charter().generation_floor))
+        (self.journal.decided(), self.facts.marks().generation)
     }
 
     /// What counts against the daemon's memory: what the domain's quota counts, and what expires by itself.
@@ -246,7 +264,7 @@ impl Domain {
 
     /// The domain as `domain.list` shows it, if `uid` has any capability here.
     pub fn describe(&self, uid: u32) -> Option<DomainInfo> {
-        let capabilities: Vec<Capability> = self.facts.capabilities(uid, self.visible());
+        let capabilities: Vec<Capability> = self.facts.capabilities(uid, self.certain());
         let usage = Usage {
             branches: self.branches.open_count() as u64,
             memory_bytes_max: self.limits.memory_bytes,
@@ -256,7 +274,7 @@ impl Domain {
         };
         let counters = self.counters.0.clone();
         let info =
-            DomainInfo { available: true, index: self.visible(), usage, counters, ..self.charter().info() };
+            DomainInfo { available: true, index: self.certain(), usage, counters, ..self.charter().info() };
         (!capabilities.is_empty()).then_some(DomainInfo { capabilities, ..info })
     }
 

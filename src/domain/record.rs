@@ -43,7 +43,14 @@ pub enum Event {
     },
     /// Changes nothing. It is there to be flushed.
     Mark,
+    /// All from here on counts only if each domain that it names holds it too.
+    Tie(Tie),
+    /// The ties up to this index are known to be held.
+    Certain(u64),
 }
+
+/// The domains of a commit by their identities, each with its index of this record.
+pub type Tie = Arc<[(Digest, u64)]>;
 
 /// Which key was decided, and on whose authority.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -79,14 +79,17 @@ impl Schedule {
     }
 
     /// Forgets an acknowledged effect. Returns whether that lets the next of its order go.
-    pub fn acknowledge(&mut self, id: EffectId, intent: &Intent) -> bool {
+    pub fn acknowledge(&mut self, id: EffectId, intent: &Intent, outbox: &Outbox, now: Now) -> bool {
         self.withdraw(id, intent);
         let Some(order) = order_of(intent) else { return false };
         let queue = self.orders.get_mut(&order).expect("an ordered effect is in its queue");
         assert_eq!(queue.pop_front(), Some(id), "only the front of an order is ever offered");
         let next = queue.front().copied();
         match next {
-            Some(next) => self.offer(next, intent),
+            // After a restore, one that was never at the front can be in doubt.
+            Some(next) => {
+                self.place(next, outbox.get(next).expect("only unsettled effects are scheduled"), now)
+            }
             None => _ = self.orders.remove(&order),
         }
         next.is_some()

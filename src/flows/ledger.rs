@@ -48,6 +48,22 @@ pub fn verify(data: &Path) -> anyhow::Result<()> {
     Ledger::open(data).map(drop)
 }
 
+/// For a new store: every flow's generations start above this one.
+pub fn start_above(data: &Path, generation: u64) -> anyhow::Result<()> {
+    let written = Ledger::open(data)?.0.write(FLOOR_FILE, &Entry { generation, grant: None });
+    written.with_context(|| format!("cannot write the flows of {data:?}"))
+}
+
+/// The highest generation that a damaged store still shows. What it cannot read goes into `lost`.
+pub fn salvage(data: &Path, lost: &mut Vec<String>) -> u64 {
+    let paths = fs::read_dir(data.join("flows")).into_iter().flatten().flatten().map(|file| file.path());
+    let generation = |path: PathBuf| {
+        let note = |cause: &anyhow::Error| lost.push(format!("a flow's generation: {path:?}: {cause}"));
+        read(&path).inspect_err(note).map_or(0, |entry| entry.generation)
+    };
+    paths.filter(|path| !path.ends_with(UNFINISHED_FILE)).map(generation).max().unwrap_or(0)
+}
+
 impl Ledger {
     /// Also returns the grants that were not released.
     pub fn open(data: &Path) -> anyhow::Result<(Ledger, Vec<Grant>)> {
@@ -76,6 +92,10 @@ impl Ledger {
             }
         }
         Ok((ledger, grants))
+    }
+
+    pub fn highest_generation(&self) -> u64 {
+        self.names.values().map(|name| name.generation).fold(self.floor, u64::max)
     }
 
     pub fn next_generation(&self, flow: &str) -> u64 {

@@ -11,6 +11,6 @@ mod table;
 
 pub use choose::{Allowance, Holdings};
 pub use flow::Wishes;
-pub use ledger::verify;
+pub use ledger::{salvage, start_above, verify};
 pub use requests::FLOWS_MAX;
 pub use table::FlowTable;

@@ -31,6 +31,11 @@ pub struct FlowTable {
 }
 
 impl FlowTable {
+    /// Of every flow that there ever was.
+    pub fn highest_generation(&self) -> u64 {
+        self.ledger.highest_generation()
+    }
+
     /// Takes up the flows whose processes still live. They keep their cores, whatever has become of those.
     pub fn open(data: &Path, machine: Machine, shard_cpus: Vec<usize>) -> anyhow::Result<FlowTable> {
         let (ledger, grants) = Ledger::open(data)?;

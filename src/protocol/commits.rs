@@ -78,7 +78,7 @@ macro_rules! commit_key_of {
 }
 
 commit_key_of!(CommitPropose, CommitQuery, CommitAbort, super::BranchCommit);
-commit_key_of!(super::RoundOpen, super::RoundEvidence);
+commit_key_of!(super::RoundOpen, super::RoundEvidence, super::CommitAcross);
 
 /// One key's part in a commit.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

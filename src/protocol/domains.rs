@@ -60,6 +60,7 @@ params! {
 
     DaemonStatus {};
     DaemonConfig {};
+    DaemonBackup {};
     DaemonQuota {} optional { uid: Option<u32> };
     DomainCreate { domain: Text } optional {
         durability: Durability,
@@ -164,6 +165,8 @@ impl Validate for Invariant {
 impl Validate for DaemonStatus {}
 
 impl Validate for DaemonConfig {}
+
+impl Validate for DaemonBackup {}
 
 impl Validate for DaemonQuota {}
 

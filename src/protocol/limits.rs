@@ -16,6 +16,8 @@ pub const LIST_ITEMS_MAX: usize = 10_000;
 pub const PAGE_ITEMS_DEFAULT: usize = 1_000;
 pub const CARD_BYTES_MAX: usize = 1 << 20;
 pub const PARENTS_MAX: usize = 16;
+/// The domains of one commit.
+pub const PARTS_MAX: usize = 64;
 pub const INVARIANTS_MAX: usize = 256;
 pub const DURATION_MS_MAX: u64 = 366 * 24 * 3600 * 1000;
 

@@ -71,6 +71,8 @@ macro_rules! protocol {
         methods! {
             /// Answered by the daemon's control thread.
             Daemon(DaemonRequest) { $($daemon)* }
+            /// Answered by the domains of its parts together.
+            Across(AcrossRequest) { "commit.across" => CommitAcross -> DecisionAcross, }
             /// Answered by the domain that it names.
             Domain(DomainRequest) { $($name => $params -> $output,)* }
         }
@@ -88,6 +90,7 @@ protocol! {
         "daemon.status" => DaemonStatus -> Status,
         "daemon.config" => DaemonConfig -> ConfigInEffect,
         "daemon.quota" => DaemonQuota -> Quotas,
+        "daemon.backup" => DaemonBackup -> Empty,
         "domain.create" => DomainCreate -> Created,
         "domain.list" => DomainList -> Domains,
         "domain.delete" => DomainDelete -> Empty,
@@ -192,6 +195,7 @@ replies! {
     Changes with changes,
     #[serde(serialize_with = "Decision::serialize_with_retry")]
     Decision,
+    DecisionAcross,
     KeyStatus,
     Commits with commits,
     Begun with entries,

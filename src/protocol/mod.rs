@@ -3,6 +3,7 @@
 #[macro_use]
 mod params;
 
+mod across;
 mod blobs;
 mod branches;
 mod buffers;
@@ -24,6 +25,7 @@ mod text;
 mod value;
 pub mod wire;
 
+pub use across::*;
 pub use blobs::*;
 pub use branches::*;
 pub use buffers::*;

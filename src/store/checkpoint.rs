@@ -7,6 +7,7 @@ use super::directory::Directory;
 use super::envelope::{ChunkReader, ChunkWriter, Magic};
 use super::manifest::Checkpoint;
 use crate::domain::{Facts, Image};
+use crate::protocol::Text;
 
 const MAGIC: Magic = *b"SMPDCckp";
 const CHUNK_BYTES: usize = 256 << 10;
@@ -49,5 +50,35 @@ impl Checkpoint {
         }
         file.forget_cache();
         Ok(())
+    }
+
+    /// As `restore`, but goes on past damage. Returns what it has had to leave out.
+    pub fn salvage(self, directory: &Directory, seed: u64, facts: &mut Facts) -> Vec<String> {
+        // The last key before each. Keys are stored in order, and before all decisions and effects.
+        let mut holes = Vec::new();
+        let read = directory.open(&checkpoint_name(self.index)).and_then(|file| {
+            let mut reader = ChunkReader::start_unlabelled(&file, seed)?;
+            while !reader.is_at_end() {
+                if !reader.read().is_ok_and(|chunk| facts.restore(chunk).is_ok()) {
+                    holes.push(facts.last_key());
+                }
+            }
+            Ok(reader.extent.bytes)
+        });
+        if read.ok() != Some(self.extent.bytes) {
+            holes.push(facts.last_key());
+        }
+        holes.dedup();
+        facts.skip_to(self.index);
+        let describe = |last: Option<Text>| {
+            let what = match (&last, facts.key_after(last.as_deref())) {
+                (Some(last), Some(next)) => format!("the keys between {last:?} and {next:?}"),
+                (Some(last), None) => format!("any keys after {last:?}, and decisions or effects"),
+                (None, Some(next)) => format!("roles, grants, retirements and the keys before {next:?}"),
+                (None, None) => "roles, grants, retirements, keys, and decisions or effects".into(),
+            };
+            format!("{what}, as of index {}: their part of the checkpoint is damaged", self.index)
+        };
+        holes.into_iter().map(describe).collect()
     }
 }

@@ -65,26 +65,38 @@ impl<'a> ChunkReader<'a> {
         }
     }
 
+    /// As `start`, whatever the magic number and the version say.
+    pub fn start_unlabelled(file: &'a File, seed: u64) -> Result<Self, Error> {
+        let length = file.length()?;
+        let extent = Extent { bytes: length.min(PREAMBLE_BYTES as u64), checksum: seed };
+        Ok(Self { file, length, chunk: Vec::new(), extent })
+    }
+
     pub fn is_at_end(&self) -> bool {
         self.extent.bytes == self.length
     }
 
+    /// After a wrong checksum it can go on with the next chunk.
     pub fn read(&mut self) -> Result<&[u8], Error> {
-        let start = self.extent.bytes;
-        let length = u32::from_le_bytes(self.take_array()?);
-        let checksum = u64::from_le_bytes(self.take_array()?);
-        self.take(length as usize)?;
-        if xxh3_64_with_seed(&self.chunk, self.extent.checksum) != checksum {
+        let (start, seed) = (self.extent.bytes, self.extent.checksum);
+        self.take_chunk()?;
+        if xxh3_64_with_seed(&self.chunk, seed) != self.extent.checksum {
             let cause = "the checksum is wrong: the file was changed, or is from another store";
             return Err(Error::damaged(&self.file.path, start, cause));
         }
-        self.extent.checksum = checksum;
         Ok(&self.chunk)
+    }
+
+    fn take_chunk(&mut self) -> Result<(), Error> {
+        let length = u32::from_le_bytes(self.take_array()?);
+        self.extent.checksum = u64::from_le_bytes(self.take_array()?);
+        self.take(length as usize)
     }
 
     fn take(&mut self, bytes: usize) -> Result<(), Error> {
         let offset = self.extent.bytes;
         if offset + bytes as u64 > self.length {
+            self.extent.bytes = self.length;
             return Err(Error::damaged(&self.file.path, offset, "the file ends too early"));
         }
         self.chunk.resize(bytes, 0);
@@ -106,5 +118,13 @@ pub fn write_document(file: &File, magic: Magic, seed: u64, document: &impl Seri
 
 pub fn read_document<T: DeserializeOwned>(file: &File, magic: Magic, seed: u64) -> Result<T, Error> {
     rmp_serde::from_slice(ChunkReader::start(file, magic, seed)?.read()?)
+        .map_err(|cause| Error::damaged(&file.path, PREAMBLE_BYTES as u64, cause))
+}
+
+/// As `read_document`, without looking at the checksum.
+pub fn read_unchecked<T: DeserializeOwned>(file: &File, magic: Magic) -> Result<T, Error> {
+    let mut reader = ChunkReader::start(file, magic, 0)?;
+    reader.take_chunk()?;
+    rmp_serde::from_slice(&reader.chunk)
         .map_err(|cause| Error::damaged(&file.path, PREAMBLE_BYTES as u64, cause))
 }

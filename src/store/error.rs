@@ -25,6 +25,8 @@ pub enum Error {
     NotEmpty(PathBuf),
     #[error("{0:?} has reached its creator's `quota.disk_bytes`")]
     OverQuota(PathBuf),
+    #[error(transparent)]
+    Torn(#[from] crate::domain::Torn),
     #[error("the work was called off")]
     Cancelled,
 }

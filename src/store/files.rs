@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -45,12 +46,20 @@ pub struct DomainFiles {
 }
 
 impl DomainFiles {
-    /// Fills a new directory.
-    pub(super) fn initialize(directory: &Directory, charter: Charter) -> Result<(), Error> {
+    /// Fills a new directory, for a domain that is empty or starts from an image.
+    pub(super) fn initialize(
+        directory: &Directory,
+        charter: Charter,
+        image: Option<&Image>,
+    ) -> Result<(), Error> {
         let (seed, position) = (charter.identity.short(), Position::start_of(1));
         Segment { number: position.segment, blocks: FIRST_SEGMENT_BLOCKS }.create(directory, seed, None)?;
-        let log_start = Landmark { position, previous: 0, index: charter.index_floor };
-        Manifest { charter, checkpoint: None, log_start, last_segment: position.segment, sealed: position }
+        let checkpoint =
+            image.map(|image| Checkpoint::write(directory, seed, image, &false.into())).transpose()?;
+        let log_start =
+            Landmark { position, previous: 0, index: image.map_or(charter.index_floor, |image| image.index) };
+        let (last_segment, voids) = (position.segment, Vec::new());
+        Manifest { charter, checkpoint, log_start, last_segment, sealed: position, voids }
             .write(directory, seed)
     }
 
@@ -127,6 +136,7 @@ impl DomainFiles {
         self.amend(&mut inventory, |manifest| {
             manifest.checkpoint = Some(checkpoint);
             manifest.log_start = log_start;
+            manifest.voids.retain(|void| *void.end() > log_start.index);
         })?;
         while let Some(spent) =
             inventory.segments.pop_front_if(|first| first.number < log_start.position.segment)
@@ -157,6 +167,11 @@ impl DomainFiles {
         self.amend(&mut inventory, |manifest| manifest.sealed = end)
     }
 
+    /// Notes that these records count for nothing.
+    pub(super) fn make_void(&self, indexes: RangeInclusive<u64>) -> Result<(), Error> {
+        self.amend(&mut self.inventory(), |manifest| manifest.voids.push(indexes))
+    }
+
     /// Gives `visit` the records above `after_index` that lie from `start` to `end`, while it returns true.
     pub fn read_records(
         &self,
@@ -165,6 +180,7 @@ impl DomainFiles {
         mut visit: impl FnMut(Record) -> bool,
     ) -> Result<(), Error> {
         let mut reader = LogReader::new(&self.directory, self.seed, start, end.segment);
+        let voids = self.inventory().manifest.voids.clone();
         while reader.position() < end {
             let position = reader.position();
             let read = reader.next().map(|frame| frame.map(|frame| (frame.header.last_index, frame.batch)));
@@ -183,7 +199,8 @@ impl DomainFiles {
                 batch.filter(|_| last_index > after_index).into_iter().flat_map(Record::decode_batch)
             {
                 let record = record.map_err(|cause| damaged_at(&self.directory, position, cause))?;
-                if record.index > after_index && !visit(record) {
+                let is_void = voids.iter().any(|void| void.contains(&record.index));
+                if record.index > after_index && !is_void && !visit(record) {
                     return Ok(());
                 }
             }

@@ -1,10 +1,12 @@
 //! The one file of a domain that says which others count. Replacing it is what makes a change to them.
 
+use std::ops::RangeInclusive;
+
 use serde::{Deserialize, Serialize};
 
 use super::Error;
 use super::directory::Directory;
-use super::envelope::{Extent, Magic, read_document, write_document};
+use super::envelope::{Extent, Magic, read_document, read_unchecked, write_document};
 use super::frame::Position;
 use super::log::Landmark;
 use crate::domain::Charter;
@@ -20,6 +22,9 @@ pub struct Manifest {
     pub last_segment: u64,
     /// Where the log ended at the latest clean stop. All before it was flushed.
     pub sealed: Position,
+    /// The indexes of records that count for nothing: they follow a tie that another domain lost.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub voids: Vec<RangeInclusive<u64>>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -31,6 +36,11 @@ pub struct Checkpoint {
 impl Manifest {
     pub fn read(directory: &Directory, seed: u64) -> Result<Self, Error> {
         read_document(&directory.open(NAME)?, MAGIC, seed)
+    }
+
+    /// The seed that the file itself names, unchecked: `read` must still pass with it.
+    pub fn stated_seed(directory: &Directory) -> Result<u64, Error> {
+        read_unchecked(&directory.open(NAME)?, MAGIC).map(|manifest: Self| manifest.charter.identity.short())
     }
 
     pub fn write(&self, directory: &Directory, seed: u64) -> Result<(), Error> {

@@ -17,6 +17,7 @@ mod manifest;
 mod reader;
 mod recovery;
 mod segment;
+mod wreck;
 
 pub use catalog::{Location, Store};
 pub use disk::{Disk, DiskFile, FileSystem};
@@ -27,3 +28,4 @@ pub use lock::{Lock, PREDECESSOR_WAIT};
 pub use log::{Append, Landmark, Log};
 pub use recovery::Recovered;
 pub use segment::Segment;
+pub use wreck::{Remains, Wreck, Wreckage};

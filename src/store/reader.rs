@@ -14,6 +14,7 @@ pub struct Frame<'a> {
 }
 
 pub struct LogReader<'a> {
+    pub open: fn(&Directory, u64, u64) -> Result<SegmentReader, Error>,
     directory: &'a Directory,
     seed: u64,
     last_segment: u64,
@@ -26,7 +27,8 @@ pub struct LogReader<'a> {
 impl<'a> LogReader<'a> {
     pub fn new(directory: &'a Directory, seed: u64, start: Landmark, last_segment: u64) -> Self {
         let Landmark { position, previous, .. } = start;
-        Self { directory, seed, last_segment, segment: None, position, previous, batch: Vec::new() }
+        let open = SegmentReader::open;
+        Self { open, directory, seed, last_segment, segment: None, position, previous, batch: Vec::new() }
     }
 
     /// Of the next frame.
@@ -42,7 +44,7 @@ impl<'a> LogReader<'a> {
         }
         let reader = match self.segment.take().filter(|reader| reader.segment.number == number) {
             Some(reader) => reader,
-            None => SegmentReader::open(self.directory, self.seed, number)?,
+            None => (self.open)(self.directory, self.seed, number)?,
         };
         let reader = self.segment.insert(reader);
         let follows = |(header, _): &(Header, u64)| header.previous == self.previous;

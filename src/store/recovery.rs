@@ -1,4 +1,4 @@
-//! Rebuilds a domain from its directory, changing nothing there.
+//! Rebuilds a domain from its directory, changing nothing there unless it is told that records are void.
 
 use std::collections::VecDeque;
 
@@ -47,8 +47,13 @@ fn judge(evidence: Evidence) -> Verdict {
     }
 }
 
-/// `nonce` must be random, and new each time.
-pub fn recover(directory: Directory, seed: u64, nonce: u64) -> Result<Recovered, Error> {
+/// `nonce` must be random, and new each time. The records from `void_from` on are made void for good.
+pub fn recover(
+    directory: Directory,
+    seed: u64,
+    nonce: u64,
+    void_from: Option<u64>,
+) -> Result<Recovered, Error> {
     let manifest = Manifest::read(&directory, seed)?;
     let Manifest { log_start, last_segment, checkpoint, .. } = manifest;
     check_no_later_frames(&directory, seed, last_segment)?;
@@ -65,6 +70,7 @@ pub fn recover(directory: Directory, seed: u64, nonce: u64) -> Result<Recovered,
     }
     let checkpoint_index = facts.index();
     facts.log_starts_above(log_start.index);
+    facts.leave_out(manifest.voids.iter().cloned().chain(void_from.map(|first| first..=u64::MAX)).collect());
     let mut log = Log::new(seed, nonce, log_start, segments.clone());
     let mut checkpointed_length = 0;
     let mut reader = LogReader::new(&directory, seed, log_start, last_segment);
@@ -88,6 +94,9 @@ pub fn recover(directory: Directory, seed: u64, nonce: u64) -> Result<Recovered,
     }
     let checkpoint_bytes = checkpoint.map_or(0, |checkpoint| checkpoint.extent.bytes);
     let files = DomainFiles::new(directory, seed, Inventory { manifest, segments, spares: Vec::new() });
+    if let Some(first) = void_from.filter(|first| *first <= facts.index()) {
+        files.make_void(first..=facts.index())?;
+    }
     Ok(Recovered { files, facts, log, checkpoint_bytes, checkpointed_length })
 }
 

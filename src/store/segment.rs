@@ -67,6 +67,13 @@ impl SegmentReader {
         Ok(Self { file, segment, seed, window: Vec::new(), window_start: 0 })
     }
 
+    /// As `open`, whatever its first block says: each frame vouches for itself.
+    pub fn open_unlabelled(directory: &Directory, seed: u64, number: u64) -> Result<Self, Error> {
+        let file = directory.open(&segment_name(number))?;
+        let blocks = (file.length()? / bytes_in(1)).try_into().unwrap_or(u16::MAX);
+        Ok(Self { file, segment: Segment { number, blocks }, seed, window: Vec::new(), window_start: 0 })
+    }
+
     /// The header at `block` and its checksum, if there is one whose frame fits the segment.
     pub fn header(&mut self, block: u16) -> Result<Option<(Header, u64)>, Error> {
         let Some(room) = self.segment.blocks.checked_sub(block).filter(|&room| room > 0) else {

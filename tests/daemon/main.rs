@@ -7,6 +7,9 @@ pub mod harness;
 pub mod powercut;
 
 mod access;
+mod across;
+mod across_faults;
+mod backups;
 mod branches;
 mod client;
 mod client_branches;
@@ -31,6 +34,7 @@ mod quotas;
 mod receiver;
 mod recovery;
 mod rounds;
+mod salvage;
 mod service;
 mod starting;
 mod webhooks;

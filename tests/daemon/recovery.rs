@@ -11,19 +11,19 @@ const BLOCK: u64 = 4096;
 const FIRST_SEGMENT: &str = "domains/1-d/log-000000000001";
 const OFTEN: &str = "checkpoint_bytes = 1048576";
 
-fn contents(path: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+pub fn contents(path: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     match path.read_dir() {
         Ok(entries) => entries.flat_map(|entry| contents(&entry.unwrap().path())).collect(),
         Err(_) => [(path.into(), fs::read(path).unwrap())].into(),
     }
 }
 
-fn file_starting(daemon: &Daemon, prefix: &str) -> PathBuf {
+pub fn file_starting(daemon: &Daemon, prefix: &str) -> PathBuf {
     let paths = daemon.data.join("domains/1-d").read_dir().unwrap().map(|entry| entry.unwrap().path());
     paths.filter(|path| path.file_name().unwrap().to_str().unwrap().starts_with(prefix)).max().unwrap()
 }
 
-fn flip(path: &Path, offset: u64) {
+pub fn flip(path: &Path, offset: u64) {
     let (file, mut byte) = (fs::File::options().read(true).write(true).open(path).unwrap(), [0]);
     file.read_exact_at(&mut byte, offset).unwrap();
     file.write_all_at(&[!byte[0]], offset).unwrap();

@@ -7,7 +7,7 @@
 mod pipeline;
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -72,10 +72,7 @@ impl BlobDirectory {
 
     /// Returns once the file and its name would survive a power cut. A failure leaves nothing behind.
     pub fn store(&self, source: Source, bytes: u64, pace: Pace) -> io::Result<BlobFile> {
-        match DirBuilder::new().mode(0o700).create(&self.0) {
-            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
-            _ => {}
-        }
+        self.make()?;
         self.check_room(bytes)?;
         let copy = getrandom::u64()?;
         let mut path = self.0.join(format!("{copy:016x}.{PARTIAL}"));
@@ -96,6 +93,28 @@ impl BlobDirectory {
             self.flush_names().map(|()| file)
         };
         store().inspect_err(|_| _ = fs::remove_file(&path))
+    }
+
+    /// As `store`, for a store that is not served yet. False, with nothing stored, if the digest is another's.
+    pub fn import(&self, digest: BlobDigest, mut content: impl Read) -> io::Result<bool> {
+        self.make()?;
+        let (mut draft, mut hasher) = (tempfile::NamedTempFile::new_in(&self.0)?, blake3::Hasher::new());
+        let mut piece = vec![0; 256 << 10];
+        while let count @ 1.. = content.read(&mut piece)? {
+            hasher.update(&piece[..count]);
+            draft.write_all(&piece[..count])?;
+        }
+        if hasher.finalize() != *digest.as_bytes() {
+            return Ok(false);
+        }
+        draft.as_file().sync_all()?;
+        draft.persist(self.path(BlobFile { digest, bytes: hasher.count(), copy: 0 }))?;
+        self.flush_names().map(|()| true)
+    }
+
+    /// Those whose names can be read, whatever else is there.
+    pub fn files(&self) -> Vec<BlobFile> {
+        self.paths().unwrap_or_default().iter().filter_map(|path| parse(path).ok()?).collect()
     }
 
     /// Read-only, and of the right size.
@@ -134,6 +153,13 @@ impl BlobDirectory {
                 .try_for_each(|steps| content.set_len(steps * SHRINK_BYTES))?;
         }
         Ok(())
+    }
+
+    fn make(&self) -> io::Result<()> {
+        match DirBuilder::new().mode(0o700).create(&self.0) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// Blobs leave the end of the disk to the logs, so that the commits which would free them go on.

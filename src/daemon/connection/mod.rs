@@ -38,6 +38,15 @@ pub struct Caller {
     pub _seats: [Share; 2],
 }
 
+/// A commit across domains starts at the end of the turn or later, and nothing may overtake it.
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    Free,
+    /// More of them may follow.
+    Gathering,
+    Waiting,
+}
+
 pub struct Connection {
     pub caller: Arc<Caller>,
     /// The shards that have had a request of this connection for a domain.
@@ -46,6 +55,9 @@ pub struct Connection {
     /// Its next request must wait for the control thread's answer: it may be for the domain that is being made.
     pub awaits_control: bool,
     pub is_crowded: bool,
+    order: Order,
+    /// Read, and found to be behind a commit across domains.
+    deferred: Option<(Call, Result<Request, Error>)>,
     input: Input,
     output: Output,
     unanswered: usize,
@@ -60,6 +72,8 @@ impl Connection {
             has_used_control: false,
             awaits_control: false,
             is_crowded: false,
+            order: Order::Free,
+            deferred: None,
             input: Input::default(),
             output: Output::default(),
             unanswered: 0,
@@ -72,6 +86,9 @@ impl Connection {
         if !self.may_have_request() {
             return None;
         }
+        if self.deferred.is_some() {
+            return self.deferred.take();
+        }
         let Incoming { id, request, mut bytes } = self.input.next()?;
         if request.as_ref().is_ok_and(brings_descriptor) {
             bytes += DESCRIPTOR_BYTES;
@@ -79,13 +96,37 @@ impl Connection {
         self.unanswered += 1;
         self.unanswered_bytes += bytes;
         let Caller { connection, uid, peer, .. } = *self.caller;
-        Some((Call { connection, uid, peer, id, request_bytes: bytes }, request))
+        let call = Call { connection, uid, peer, id, request_bytes: bytes };
+        if matches!(request, Ok(Request::Across(_))) {
+            self.order = Order::Gathering;
+        } else if self.order == Order::Gathering {
+            (self.order, self.deferred) = (Order::Waiting, Some((call, request)));
+            return None;
+        }
+        Some((call, request))
+    }
+
+    /// Says whether its latest commit across domains has started.
+    pub fn note_start(&mut self, has_started: bool) {
+        self.order = if has_started { Order::Free } else { Order::Waiting };
+    }
+
+    /// Notes that a domain of this shard has had a request.
+    pub fn visit(&mut self, shard: usize) {
+        if !self.shards_visited.contains(&shard) {
+            self.shards_visited.push(shard);
+        }
     }
 
     pub fn may_have_request(&self) -> bool {
         let window_bytes = if self.is_crowded { CROWDED_WINDOW_BYTES } else { WINDOW_BYTES };
         let is_window_open = self.unanswered < WINDOW_REQUESTS && self.unanswered_bytes < window_bytes;
-        self.input.has_more() && is_window_open && !self.awaits_control && !self.output.is_full()
+        let has_more = self.deferred.is_some() || (self.input.has_more() && is_window_open);
+        has_more && !self.is_held_back() && !self.output.is_full()
+    }
+
+    fn is_held_back(&self) -> bool {
+        self.awaits_control || self.order == Order::Waiting
     }
 
     /// Notes that another shard will answer `call`, and that unread replies cannot hold that shard back.
@@ -146,7 +187,7 @@ impl Connection {
 
     /// Whether the client has gone, and no request that it left is about to start.
     pub fn is_abandoned(&self) -> bool {
-        !self.awaits_control && !self.may_have_request() && has_hung_up(self.caller.socket.as_fd())
+        !self.is_held_back() && !self.may_have_request() && has_hung_up(self.caller.socket.as_fd())
     }
 
     pub fn is_answered(&self) -> bool {
@@ -174,9 +215,10 @@ impl Connection {
 
 /// These are answered by other threads, so only the window bounds the descriptors that wait to be sent.
 fn brings_descriptor(request: &Request) -> bool {
-    use DaemonRequest::{BufferLaunch, BufferLease};
+    use DaemonRequest::{BufferLaunch, BufferLease, DaemonBackup};
     matches!(
         request,
-        Request::Daemon(BufferLease(_) | BufferLaunch(_)) | Request::Domain(DomainRequest::BlobOpen(_))
+        Request::Daemon(BufferLease(_) | BufferLaunch(_) | DaemonBackup(_))
+            | Request::Domain(DomainRequest::BlobOpen(_))
     )
 }

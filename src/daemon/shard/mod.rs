@@ -1,5 +1,6 @@
 //! A shard: one pinned thread that serves some connections and some domains, and takes no lock to do so.
 
+mod across;
 mod connections;
 mod routing;
 mod tenants;
@@ -10,11 +11,14 @@ use std::time::{Duration, Instant};
 
 use kernel_iface::engine::{Completion, Engine, Operation};
 
+pub use across::Loan;
+
 use super::clock::Clock;
 use super::mailbox::{Inbox, Message};
 use super::shared::Shared;
 use super::tenant::{ENGINE_WORKS, Env, Tenant};
 use crate::domain::ConnectionId;
+use across::Convoy;
 use connections::Connections;
 use tenants::Tenants;
 
@@ -30,6 +34,7 @@ pub struct Shard {
     clock: Clock,
     connections: Connections,
     tenants: Tenants,
+    convoy: Convoy,
     is_stopping: bool,
 }
 
@@ -50,6 +55,7 @@ impl Shard {
             clock,
             connections: Connections::default(),
             tenants: Tenants::default(),
+            convoy: Convoy::default(),
             is_stopping: false,
         }
     }
@@ -68,6 +74,7 @@ impl Shard {
             if !self.is_stopping {
                 self.read_requests();
             }
+            self.run_convoy();
             // After the input, so that it joins the batch and renewals come before expiry.
             self.tenants.advance(&mut self.connections, &mut self.env);
             for id in self.connections.flush(!self.is_stopping, &mut self.env) {
@@ -90,9 +97,12 @@ impl Shard {
             }
             thread::yield_now();
         }
-        let deadline_ms =
-            self.tenants.next_deadline_ms().into_iter().chain(self.connections.next_deadline_ms()).min();
-        let timeout = deadline_ms.map_or(SLEEP_MAX, |deadline_ms| {
+        let deadlines_ms = [
+            self.tenants.next_deadline_ms(),
+            self.connections.next_deadline_ms(),
+            self.convoy.next_deadline_ms(),
+        ];
+        let timeout = deadlines_ms.into_iter().flatten().min().map_or(SLEEP_MAX, |deadline_ms| {
             let ahead = Duration::from_millis(deadline_ms.saturating_sub(self.env.now.monotonic_ms));
             ahead.saturating_sub(self.clock.last_read().elapsed()).min(NAP_MAX)
         });
@@ -166,6 +176,8 @@ impl Shard {
                 Some(number) => tenants.touch(number).blob_stored(stored, env),
                 None => stored.refuse(),
             },
+            Message::Lend(borrower) => self.lend(&borrower),
+            Message::Wake(name) => _ = tenants.number_of(&name).map(|number| tenants.touch(number)),
             Message::Judge { attachment, done } => {
                 let number = tenants.number_of(&attachment.domain);
                 _ = done.send(number.is_some_and(|number| tenants.touch(number).is_current(&attachment)));
@@ -181,9 +193,8 @@ impl Shard {
                 _ = done.send(());
             }
             Message::Drain(done) => {
-                _ = done.send(
-                    self.is_stopping && !tenants.has_active() && tenants.iter().all(Tenant::is_all_stored),
-                );
+                let is_idle = !tenants.has_active() && self.convoy.next_deadline_ms().is_none();
+                _ = done.send(self.is_stopping && is_idle && tenants.iter().all(Tenant::is_all_stored));
                 self.is_stopping = true;
             }
             Message::Stop(done) => {

@@ -4,7 +4,7 @@ use super::Shard;
 use crate::daemon::mailbox::{ControlMessage, Message, Responder};
 use crate::daemon::shared::no_such_domain;
 use crate::domain::{Call, ConnectionId};
-use crate::protocol::{DaemonRequest, DomainRequest, Request};
+use crate::protocol::{AcrossRequest, DaemonRequest, DomainRequest, Request};
 
 /// A turn ends after about this many, so that the disk and the clients work while the shard does, and not in turns.
 const TURN_REQUESTS: usize = 96;
@@ -41,9 +41,7 @@ impl Shard {
                     };
                     // A connection lives on the shard of its first domain, and so most cross no thread.
                     let migrates = shard != env.shard && connection.can_migrate();
-                    if !connection.shards_visited.contains(&shard) {
-                        connection.shards_visited.push(shard);
-                    }
+                    connection.visit(shard);
                     if migrates {
                         let connection = self.connections.remove(id).expect("it has just been touched");
                         env.shared.shards[shard].send(Message::Adopt(connection, Some((call, request))));
@@ -54,6 +52,7 @@ impl Shard {
                         env.shared.shards[shard].send(Message::Request { call, request, home: env.shard });
                     }
                 }
+                Ok(Request::Across(AcrossRequest::CommitAcross(request))) => self.convoy.push(call, request),
                 // Answered here, so that it shows a live daemon even while the control thread waits for a disk.
                 Ok(Request::Daemon(DaemonRequest::DaemonStatus(_))) => {
                     connection.respond(call, Ok(env.shared.status.clone().into()).into());

@@ -9,8 +9,8 @@ use crate::daemon::tenant::{Env, Tenant};
 use crate::domain::ConnectionId;
 use crate::protocol::Text;
 
-struct Entry {
-    tenant: Box<Tenant>,
+pub struct Entry {
+    pub tenant: Box<Tenant>,
     is_active: bool,
     /// Its place in `alarms`.
     alarm_ms: Option<u64>,
@@ -59,6 +59,15 @@ impl Tenants {
             self.active.push(number);
         }
         &mut entry.tenant
+    }
+
+    /// For changing several at once. It must be checked in before anything else is done here.
+    pub fn check_out(&mut self, number: u64) -> Entry {
+        self.entries.remove(&number).expect("a commit names a domain once")
+    }
+
+    pub fn check_in(&mut self, number: u64, entry: Entry) {
+        self.entries.insert(number, entry);
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Tenant> {

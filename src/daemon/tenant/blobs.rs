@@ -29,21 +29,29 @@ impl StoredBlob {
     }
 }
 
-pub struct Blobs(Arc<BlobDirectory>);
+pub struct Blobs {
+    directory: Arc<BlobDirectory>,
+    /// Each backup that has yet to copy the files is another owner of this.
+    pub hold: Arc<()>,
+}
 
 impl Blobs {
     pub fn start(found: FoundBlobs, domain: &mut Domain, env: &Env) -> Self {
         for (file, age) in found.files {
             domain.find_blob(file, age.as_millis().try_into().unwrap_or(u64::MAX), env.now);
         }
-        Self(Arc::new(found.directory))
+        Self { directory: Arc::new(found.directory), hold: Arc::default() }
     }
 
     pub fn store(&self, domain: &Domain, buffer: &str, room: Share, responder: Responder, env: &Env) {
-        let store =
-            Store { uid: responder.call.uid, buffer, bytes: room.amount(), directory: (*self.0).clone() };
+        let store = Store {
+            uid: responder.call.uid,
+            buffer,
+            bytes: room.amount(),
+            directory: (*self.directory).clone(),
+        };
         let (shard, name, directory) =
-            (env.shared.shards[env.shard].clone(), domain.charter().name.clone(), self.0.clone());
+            (env.shared.shards[env.shard].clone(), domain.charter().name.clone(), self.directory.clone());
         env.shared.buffers.store(domain, store, move |stored| match stored {
             Ok(file) => shard.send(Message::BlobStored(StoredBlob {
                 domain: name,
@@ -57,7 +65,7 @@ impl Blobs {
     }
 
     pub fn stored(&self, domain: &mut Domain, stored: StoredBlob, env: &Env) {
-        if !Arc::ptr_eq(&self.0, &stored.directory) {
+        if !Arc::ptr_eq(&self.directory, &stored.directory) {
             return stored.refuse();
         }
         domain.add_blob(stored.file, env.now);
@@ -65,17 +73,21 @@ impl Blobs {
     }
 
     pub fn open(&self, file: BlobFile, verify: bool, responder: Responder, env: &Env) {
-        env.shared.buffers.open((*self.0).clone(), file, verify, move |opened: Result<_, _>| {
+        env.shared.buffers.open((*self.directory).clone(), file, verify, move |opened: Result<_, _>| {
             responder
                 .respond_with_descriptor(opened.map(|content| (BlobOpened { bytes: file.bytes }, content)));
         });
     }
 
+    pub fn is_held(&self) -> bool {
+        Arc::strong_count(&self.hold) > 1
+    }
+
     /// Call it after the errands, which may open what is freed.
     pub fn remove_freed(&self, domain: &mut Domain, env: &Env) {
-        let freed = domain.take_freed_blobs();
+        let freed = if self.is_held() { Vec::new() } else { domain.take_freed_blobs() };
         if !freed.is_empty() {
-            env.shared.buffers.remove((*self.0).clone(), freed);
+            env.shared.buffers.remove((*self.directory).clone(), freed);
         }
     }
 }

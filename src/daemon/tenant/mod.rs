@@ -1,6 +1,8 @@
 //! A domain on its shard, through service, storage failures, recovery and deletion.
 
 mod account;
+mod across;
+mod backup;
 mod blobs;
 mod env;
 mod errands;
@@ -67,6 +69,8 @@ pub struct Tenant {
     visitors: HashMap<ConnectionId, usize>,
     /// Those that do not come from a domain in service.
     answers: Vec<(Call, Answer)>,
+    /// It is about to be deleted, and takes no more commits across domains.
+    pub is_leaving: bool,
 }
 
 impl Tenant {
@@ -95,7 +99,7 @@ impl Tenant {
     }
 
     fn in_state(location: Option<Location>, charter: Charter, state: State) -> Self {
-        Self { location, charter, state, visitors: HashMap::new(), answers: Vec::new() }
+        Self { location, charter, state, visitors: HashMap::new(), answers: Vec::new(), is_leaving: false }
     }
 
     pub fn name(&self) -> &Text {
@@ -257,9 +261,11 @@ impl Tenant {
                 let (location, direct) =
                     (self.location.clone().expect(ONLY_FILES_RECOVER), env.shared.status.io.direct);
                 let (buffers, nonce) = (env.shared.buffers.clone(), env.shared.entropy.nonce());
+                let void_from =
+                    env.shared.coordinate(|coordinator| coordinator.void_from(self.charter.identity));
                 env.delegate(&env.shared.upkeep_pool, location.number, move || {
                     buffers.finish_removals();
-                    let recovered = location.recover(nonce);
+                    let recovered = location.recover_voiding(nonce, void_from);
                     Job::Recovery(
                         recovered.and_then(|recovered| Loaded::new(recovered, direct)).map(Box::new),
                     )
@@ -335,6 +341,7 @@ impl Tenant {
         }
         let outage = Outage { error: error.clone(), jobs, high_water_marks, plan };
         if let State::Serving(service) = std::mem::replace(&mut self.state, State::Down(outage)) {
+            env.shared.coordinate(|coordinator| coordinator.fail(self.charter.identity));
             self.answers.extend(service.close(&error, env));
         }
     }

@@ -11,6 +11,8 @@ use crate::protocol::DomainRequest;
 pub struct Parking {
     requests: VecDeque<(Call, DomainRequest)>,
     counts: HashMap<ConnectionId, usize>,
+    /// By a commit across domains, which waits at its connection's shard.
+    pub is_room_wanted: bool,
 }
 
 impl Parking {

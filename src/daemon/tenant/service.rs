@@ -12,7 +12,7 @@ use super::upkeep::Upkeep;
 use super::writer::Writer;
 use crate::daemon::loading::Loaded;
 use crate::daemon::mailbox::Job;
-use crate::domain::{Call, ConnectionId, Domain, Room};
+use crate::domain::{Call, ConnectionId, Domain, Doomed, Now, Room};
 use crate::protocol::{Answer, DomainRequest, Error};
 use crate::store::Recovered;
 
@@ -28,6 +28,8 @@ pub enum Failure {
     Timeout,
     #[error(transparent)]
     Store(#[from] crate::store::Error),
+    #[error(transparent)]
+    Partner(#[from] Doomed),
 }
 
 pub struct Service {
@@ -43,6 +45,7 @@ impl Service {
     pub fn start(number: u64, loaded: Loaded, env: &Env) -> Self {
         let Recovered { files, facts, log, checkpoint_bytes, checkpointed_length } = loaded.recovered;
         let mut domain = Domain::start(facts, env.config.domain, env.shared.entropy.draw(), env.now);
+        env.shared.coordinate(|coordinator| coordinator.join(domain.charter()));
         domain.set_roster(env.roster.clone(), env.now);
         let blobs = Blobs::start(loaded.blobs, &mut domain, env);
         Self {
@@ -59,11 +62,19 @@ impl Service {
         let (wanted, room) = (self.domain.log_bytes_wanted(&request), self.measure_room(env));
         let is_behind_others =
             self.parking.holds_any_of(call.connection) || (wanted > 0 && !self.parking.is_empty());
-        if is_behind_others || self.must_wait(wanted, room, env) {
+        if is_behind_others || self.must_wait(wanted, room, env.now) {
             self.parking.push(call, request);
         } else {
             self.domain.handle(call, request, env.now);
         }
+    }
+
+    /// For a request that waits elsewhere. If there is no room, the log is made to grow.
+    pub fn has_room_for(&mut self, wanted: u64, now: Now, env: &Env) -> bool {
+        let room = self.measure_room(env);
+        let is_short = self.must_wait(wanted, room, now);
+        self.parking.is_room_wanted |= is_short;
+        !is_short && self.parking.is_empty()
     }
 
     pub fn disconnect(&mut self, connection: ConnectionId, env: &Env) {
@@ -100,10 +111,13 @@ impl Service {
             return Err(Failure::Timeout);
         }
         let room = self.measure_room(env);
+        if self.domain.is_in_doubt() {
+            env.shared.coordinate(|coordinator| coordinator.exchange(&mut self.domain, env.now))?;
+        }
         while self
             .parking
             .first()
-            .is_some_and(|first| !self.must_wait(self.domain.log_bytes_wanted(first), room, env))
+            .is_some_and(|first| !self.must_wait(self.domain.log_bytes_wanted(first), room, env.now))
             && let Some((call, request)) = self.parking.pop()
         {
             self.domain.handle(call, request, env.now);
@@ -113,7 +127,8 @@ impl Service {
         if let Some(batch) = self.domain.take_batch() {
             self.writer.write(batch, env);
         }
-        let (is_awaited, is_reserve_low) = (!self.parking.is_empty(), self.writer.room() < RESERVE_BYTES / 2);
+        let is_awaited = std::mem::take(&mut self.parking.is_room_wanted) || !self.parking.is_empty();
+        let is_reserve_low = self.writer.room() < RESERVE_BYTES / 2;
         self.upkeep.grow(&self.writer, is_awaited, is_reserve_low, &self.account, env);
         self.account.update(&self.domain, self.upkeep.disk_bytes());
         Ok(())
@@ -129,7 +144,7 @@ impl Service {
     }
 
     pub fn is_all_stored(&self) -> bool {
-        self.writer.deadline_ms().is_none() && self.parking.is_empty()
+        self.writer.deadline_ms().is_none() && self.parking.is_empty() && !self.domain.is_in_doubt()
     }
 
     /// The writes and other work under way. Each will still be reported after `close`.
@@ -153,8 +168,8 @@ impl Service {
     }
 
     /// Whether a request that adds `wanted` bytes to the log would be refused now, and may not be soon.
-    fn must_wait(&self, wanted: u64, room: Room, env: &Env) -> bool {
-        wanted > 0 && self.domain.pending_bytes() + wanted > room.log_bytes && !self.upkeep.is_disk_full(env)
+    fn must_wait(&self, wanted: u64, room: Room, now: Now) -> bool {
+        wanted > 0 && self.domain.pending_bytes() + wanted > room.log_bytes && !self.upkeep.is_disk_full(now)
     }
 
     /// Tells the core what it may use. It must be called before anything that can decide.

@@ -8,7 +8,7 @@ use super::account::Account;
 use super::env::Env;
 use super::writer::Writer;
 use crate::daemon::mailbox::Job;
-use crate::domain::{Domain, Image};
+use crate::domain::{Domain, Image, Now};
 use crate::store::{self, DomainFiles, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN};
 
 /// How long a disk that could not take a segment counts as full.
@@ -34,7 +34,7 @@ enum Checkpointing {
     Idle {
         not_before_ms: u64,
     },
-    /// Until its records are flushed.
+    /// Until its records are flushed, and certain.
     Waiting(Box<Image>),
     Storing {
         log_length: u64,
@@ -66,8 +66,8 @@ impl Upkeep {
     }
 
     /// Whether there is no use in waiting for the log to grow.
-    pub fn is_disk_full(&self, env: &Env) -> bool {
-        matches!(self.growth, Growth::Refused { until_ms, .. } if env.now.monotonic_ms < until_ms)
+    pub fn is_disk_full(&self, now: Now) -> bool {
+        matches!(self.growth, Growth::Refused { until_ms, .. } if now.monotonic_ms < until_ms)
     }
 
     pub fn deadline_ms(&self) -> Option<u64> {
@@ -98,7 +98,7 @@ impl Upkeep {
             self.growth = Growth::Idle;
         }
         let is_low = writer.log.segments().last().is_none_or(|last| writer.room() < last.bytes() / 4 * 3);
-        if !(is_low || is_awaited) || self.deadline_ms().is_some() || self.is_disk_full(env) {
+        if !(is_low || is_awaited) || self.deadline_ms().is_some() || self.is_disk_full(env.now) {
             return;
         }
         let bytes = self.files.bytes();
@@ -127,7 +127,7 @@ impl Upkeep {
 
     pub fn checkpoint(&mut self, domain: &mut Domain, writer: &mut Writer, env: &Env) {
         let (log, spacing) = (&mut writer.log, env.config.checkpoint_bytes.get());
-        let is_disk_full = self.is_disk_full(env);
+        let is_disk_full = self.is_disk_full(env.now);
         // In step with the image, so that checkpoints take a bounded share of the disk's time.
         let mut due = spacing.max(self.checkpoint_bytes / 2);
         if is_disk_full {
@@ -140,7 +140,7 @@ impl Upkeep {
         {
             self.checkpointing = Checkpointing::Waiting(Box::new(image));
         }
-        if matches!(&self.checkpointing, Checkpointing::Waiting(image) if image.index <= domain.visible())
+        if matches!(&self.checkpointing, Checkpointing::Waiting(image) if image.index <= domain.certain())
             && let Checkpointing::Waiting(image) = std::mem::replace(
                 &mut self.checkpointing,
                 Checkpointing::Storing { log_length: log.length() },

@@ -1,6 +1,6 @@
 //! A checkpoint's contents: the facts at one index, as a sequence of parts. The rules of `record` hold here too.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use imbl::OrdMap;
@@ -11,8 +11,9 @@ use super::evidence::{Place, Sealed};
 use super::ledger::{Entry, Page, index_of};
 use super::state::Cell;
 use super::{Facts, NO_BRANCH, Outbox, Phase, Roles, Unsettled};
+use crate::domain::Digest;
 use crate::domain::record::{EffectId, Grant, Malformed, Role, append_item, items};
-use crate::protocol::{Durability, Text, Value};
+use crate::protocol::{BlobDigest, Durability, Text, Value};
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -35,6 +36,7 @@ enum Part {
     Effect(EffectId, Unsettled),
     Contested(EffectId, u32),
     Evidence(Place, Sealed),
+    Partner(Digest, u64),
 }
 
 /// Shares nearly all its memory with the domain, which goes on changing without disturbing it.
@@ -48,6 +50,7 @@ pub struct Image {
     epochs: Vec<(Text, u64, Vec<Arc<Page>>)>,
     outbox: Outbox,
     evidence: OrdMap<Place, Sealed>,
+    partners: BTreeMap<Digest, u64>,
 }
 
 impl Image {
@@ -66,6 +69,24 @@ impl Image {
             append_item(&part, &mut chunk);
         }
         write(&chunk)
+    }
+
+    /// The blobs that it names, and about how many bytes it and they have.
+    pub fn survey(&self) -> (BTreeSet<BlobDigest>, u64) {
+        /// Beside its key and value, or its payload.
+        const PART_BYTES: usize = 16;
+        let pages = self.epochs.iter().flat_map(|(_, _, pages)| pages);
+        let decisions: usize = pages.map(|page| page.entries.as_flattened().len()).sum();
+        let keys = self.cells.iter().filter_map(|(key, cell)| Some((key, cell.value.as_ref()?)));
+        let effects =
+            self.outbox.after(None).map(|(_, effect)| (&effect.intent.name, &effect.intent.payload));
+        let (mut blobs, mut bytes) = (BTreeSet::new(), decisions as u64);
+        for (name, value) in keys.chain(effects) {
+            let blob = value.as_blob().filter(|blob| blobs.insert(blob.digest));
+            bytes += (PART_BYTES + name.len() + value.size()) as u64
+                + blob.and_then(|blob| blob.bytes).unwrap_or(0);
+        }
+        (blobs, bytes)
     }
 
     fn parts(&self) -> impl Iterator<Item = Part> {
@@ -91,6 +112,7 @@ impl Image {
         let evidence =
             self.evidence.iter().map(|(place, sealed)| Part::Evidence(place.clone(), sealed.clone()));
         let head = [Part::Index(self.index)].into_iter().chain(roles).chain(grants).chain(retired);
+        let head = head.chain(self.partners.iter().map(|(identity, index)| Part::Partner(*identity, *index)));
         head.chain(keys).chain(decisions).chain(effects).chain(contested).chain(evidence)
     }
 }
@@ -98,7 +120,11 @@ impl Image {
 impl Facts {
     pub(in crate::domain) fn image(&self) -> Image {
         let is_stored = self.charter.durability != Durability::Volatile;
+        // An image is stored only once all in it is certain.
+        let mut ties = self.ties.clone();
+        ties.close(self.charter.identity, self.index);
         Image {
+            partners: ties.partners,
             index: self.index,
             roles: self.roles.clone(),
             grants: self.grants.clone(),
@@ -158,6 +184,7 @@ impl Facts {
                 self.ledger.restore((namespace, epoch), total, Page { entries: entries.to_vec(), sums })?;
             }
             Part::Evidence(place, sealed) => self.evidence.insert(place, sealed),
+            Part::Partner(identity, index) => _ = self.ties.partners.insert(identity, index),
             Part::Effect(id, effect) => self.outbox.insert(id, effect),
             Part::Contested(id, winner) => _ = self.outbox.contested.insert(id, winner),
         }

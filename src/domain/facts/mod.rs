@@ -10,8 +10,11 @@ mod mentions;
 mod outbox;
 mod roles;
 mod state;
+mod successor;
+mod ties;
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 pub use evidence::{Sealed, seal, sealed_bytes};
 pub use image::Image;
@@ -20,6 +23,7 @@ pub use mentions::Mention;
 pub use outbox::{Outbox, Phase, Unsettled, unsettled_bytes};
 pub use roles::Roles;
 pub use state::{Interval, NO_BRANCH, State, entry_bytes};
+pub use successor::Marks;
 
 use super::context::ALL_CAPABILITIES;
 use super::record::{Commit, Event, Grant, Malformed, Record};
@@ -29,6 +33,7 @@ use evidence::Archive;
 use history::History;
 use invariants::Invariants;
 use ledger::Ledger;
+use ties::Ties;
 
 #[derive(Clone, Hash)]
 pub struct Facts {
@@ -44,6 +49,9 @@ pub struct Facts {
     pub(super) grants: BTreeMap<u32, (u64, Grant)>,
     pub(super) outbox: Outbox,
     pub(super) evidence: Archive,
+    pub(super) ties: Ties,
+    /// The indexes of records that a replay leaves out.
+    voids: Vec<RangeInclusive<u64>>,
 }
 
 impl Facts {
@@ -58,6 +66,8 @@ impl Facts {
             grants: BTreeMap::new(),
             outbox: Outbox::default(),
             evidence: Archive::default(),
+            ties: Ties::default(),
+            voids: Vec::new(),
             charter,
         }
     }
@@ -85,6 +95,11 @@ impl Facts {
         self.history.restart_at(index);
     }
 
+    /// Says which records of the log to be replayed are void. Their indexes stay used.
+    pub fn leave_out(&mut self, voids: Vec<RangeInclusive<u64>>) {
+        self.voids = voids;
+    }
+
     /// Applies a stored batch. What the restored checkpoint already covers goes into the history alone.
     pub fn replay(&mut self, batch: &[u8]) -> Result<(), Malformed> {
         self.replay_at(batch, Now::default()).map(drop)
@@ -97,16 +112,22 @@ impl Facts {
             let record = record?;
             last_index = record.index;
             bounds::check_record(&record)?;
-            if record.index > self.index {
+            if self.voids.iter().any(|void| void.contains(&record.index)) {
+                self.index = self.index.max(record.index);
+            } else if record.index > self.index {
                 self.apply(record, NO_BRANCH, now)?;
             } else if let Event::Commit(_, commit) = record.event {
                 self.recall(record.index, commit);
             }
         }
+        self.finish_replay(now);
+        Ok(last_index)
+    }
+
+    fn finish_replay(&mut self, now: Now) {
         self.state.publish(self.index);
         self.forget(self.index, now);
         self.forget_mentions();
-        Ok(last_index)
     }
 
     /// The blobs that keys and unsettled effects name. One can come twice.
@@ -158,6 +179,8 @@ impl Facts {
             }
             Event::Resolve { effect, outcome } => self.outbox.conclude(effect, Phase::Resolved(outcome))?,
             Event::Mark => {}
+            Event::Tie(tie) => self.ties.open.push_back((index, tie)),
+            Event::Certain(through) => self.ties.close(self.charter.identity, through),
         }
         Ok(())
     }

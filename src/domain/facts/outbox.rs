@@ -114,6 +114,20 @@ impl Outbox {
         }
     }
 
+    /// Takes it that each was tried once more, with an unknown outcome. One that has failed still waits for a person.
+    pub(super) fn doubt_all(&mut self) {
+        let doubt = |(id, effect): (&EffectId, &Unsettled)| match effect.phase {
+            Phase::Settled { outcome: Outcome::Failed, .. } | Phase::Resolved(Outcome::Failed) => {
+                (*id, effect.clone())
+            }
+            _ => {
+                let phase = Phase::Settled { outcome: Outcome::Unknown, unix_ms: 0, delay_ms: 0 };
+                (*id, Unsettled { phase, attempts: effect.attempts.saturating_add(1), ..effect.clone() })
+            }
+        };
+        self.effects = self.effects.iter().map(doubt).collect();
+    }
+
     /// By its latest claim.
     pub(super) fn acknowledge(&mut self, id: EffectId) -> Result<(), Malformed> {
         let Unsettled { attempts, .. } = self.remove(id)?;

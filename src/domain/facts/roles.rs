@@ -39,6 +39,10 @@ impl Roles {
         ROLE_BYTES * self.roles.len() as u64
     }
 
+    pub(super) fn release_all(&mut self, generation: u64) {
+        self.roles.iter_mut().for_each(|role| (role.secret, role.generation) = (None, generation));
+    }
+
     pub(super) fn set(&mut self, number: u32, role: Role) -> Result<(), Malformed> {
         if number as usize == self.roles.len() {
             self.by_name.insert(role.name.clone(), number);

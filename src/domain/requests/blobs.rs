@@ -37,6 +37,10 @@ impl Domain {
         }
     }
 
+    pub fn blob_files(&self) -> Vec<BlobFile> {
+        self.blobs.files().collect()
+    }
+
     /// Files that nothing names, now or after any crash.
     pub fn take_freed_blobs(&mut self) -> Vec<BlobFile> {
         self.blobs.take_freed()
@@ -122,7 +126,7 @@ impl Domain {
                 mentions.news.drain(..).for_each(|mention| self.blobs.note(mention, self.now));
             }
         }
-        self.blobs.free_doomed(self.journal.visible());
+        self.blobs.free_doomed(self.journal.certain());
     }
 
     pub(in crate::domain) fn doom_blobs(&mut self) {

@@ -106,7 +106,8 @@ impl Domain {
         };
         let witness = Witness { evidence: self.check_inputs(accepted)?, ..branch.view.witness() };
         branch.view.validate(&self.facts, &payload.writes, index_of)?;
-        self.commit(ruling, proposed.payload_digest, payload.clone(), settles, witness, serial).map(Some)
+        let prepared = self.prepare(ruling, proposed.payload_digest, payload.clone(), settles, witness)?;
+        Ok(Some(self.decide(prepared, serial)))
     }
 
     fn finish_committed(&mut self, serial: u64, decision: &Decision, due: &mut VecDeque<(u64, Committer)>) {

@@ -16,29 +16,57 @@ pub(super) fn rejected(reason: RejectReason, detail: impl ToString) -> Decision 
     Decision::Rejected { reason, detail: detail.to_string() }
 }
 
+/// A commit that has passed every check. Nothing else may be decided before it is.
+pub(super) struct Prepared {
+    ruling: Ruling,
+    commit: Commit,
+    sums: Vec<(Text, i64)>,
+}
+
+impl Prepared {
+    /// Files it under the digest of all the parts of a commit across domains.
+    pub(super) fn as_part_of(mut self, whole: Digest) -> Self {
+        let own = std::mem::replace(&mut self.commit.payload_digest, whole);
+        self.commit.writes_digest.get_or_insert(own);
+        self
+    }
+}
+
 impl Domain {
-    pub(super) fn propose(&mut self, call: &Call, params: CommitPropose) -> Handled {
-        let key = params.key();
-        let CommitPropose { fence, reads, ranges, writes, effects, after, settles, evidence, .. } = params;
-        let payload = self.payload(writes, effects)?;
-        let proposed = Proposed::new(key, &payload);
-        let mut witness =
-            Witness { snapshot: None, reads: reads.len(), ranges: ranges.len(), evidence: None };
-        let decide = || {
-            self.require_scope(call.uid, &settles)?;
-            let ruling = self.admit(call, &fence, &proposed, &payload)?;
-            let contradicts = |input: &Read| {
-                reads.iter().any(|read| read.key == input.key && read.version != input.version)
-            };
-            let accepted = self.check_evidence(evidence.as_deref(), &proposed, contradicts)?;
-            self.check_dependencies(after)?;
-            witness.evidence = self.check_inputs(accepted)?;
-            self.check_reads(reads)?;
-            self.check_ranges(ranges)?;
-            self.commit(ruling, proposed.payload_digest, payload, &settles, witness, NO_BRANCH)
+    pub(super) fn propose(&mut self, call: &Call, mut params: CommitPropose) -> Handled {
+        let payload =
+            self.payload(std::mem::take(&mut params.writes), std::mem::take(&mut params.effects))?;
+        let proposed = Proposed::new(params.key(), &payload);
+        let prepare = || {
+            self.require_scope(call.uid, &params.settles)?;
+            let ruling = self.admit(call, &params.fence, &proposed, &payload)?;
+            self.prepare_proposal(ruling, &proposed, payload, params)
         };
-        let decision = decide().map_or_else(|refusal| refusal, Decision::Committed);
+        let decision = match prepare() {
+            Ok(prepared) => Decision::Committed(self.decide(prepared, NO_BRANCH)),
+            Err(refusal) => refusal,
+        };
         self.decision(decision)
+    }
+
+    /// The checks that follow `admit`. `payload` has the writes and effects of `params`.
+    pub(super) fn prepare_proposal(
+        &self,
+        ruling: Ruling,
+        proposed: &Proposed,
+        payload: Payload,
+        params: CommitPropose,
+    ) -> Result<Prepared, Decision> {
+        let CommitPropose { reads, ranges, after, settles, evidence, .. } = params;
+        let contradicts =
+            |input: &Read| reads.iter().any(|read| read.key == input.key && read.version != input.version);
+        let accepted = self.check_evidence(evidence.as_deref(), proposed, contradicts)?;
+        self.check_dependencies(after)?;
+        let evidence = self.check_inputs(accepted)?;
+        let witness = Witness { snapshot: None, reads: reads.len(), ranges: ranges.len(), evidence };
+        self.check_reads(reads)?;
+        self.check_ranges(ranges)?;
+        self.prepare(ruling, proposed.payload_digest, payload, &settles, witness)
     }
 
     pub(super) fn payload(&self, writes: Vec<Write>, effects: Vec<Effect>) -> Result<Payload, Error> {
@@ -153,16 +181,15 @@ impl Domain {
         Ok(())
     }
 
-    /// Checks claims, blobs, arithmetic, invariants and room, and then decides.
-    pub(super) fn commit(
-        &mut self,
+    /// Checks claims, blobs, arithmetic, invariants and room.
+    pub(super) fn prepare(
+        &self,
         ruling: Ruling,
         payload_digest: Digest,
         mut payload: Payload,
         settles: &[Text],
         witness: Witness,
-        branch: u64,
-    ) -> Result<Receipt, Decision> {
+    ) -> Result<Prepared, Decision> {
         let settles = self.current_claims(settles)?;
         self.resolve_blobs(&mut payload)?;
         let evidence_bytes = witness.evidence.as_ref().map_or(0, sealed_bytes);
@@ -174,10 +201,9 @@ impl Domain {
         self.check_backlog(payload.effects.len(), settles.len())?;
         self.check_memory(&writes, &payload.effects, evidence_bytes, self.unsettled_bytes_of(&settles))?;
 
-        let (identity, durability) = (self.charter().identity, ruling.durability);
+        let identity = self.charter().identity;
         let intent = |effect| payload::intent(identity, ruling.key_digest, effect);
         let effects: Vec<_> = payload.effects.into_iter().map(intent).collect();
-        let effect_keys = effects.iter().map(|intent| intent.key.to_text()).collect();
         let is_plain = sums.is_empty() && effects.is_empty();
         let commit = Commit {
             payload_digest,
@@ -188,6 +214,12 @@ impl Domain {
             effects,
             settles,
         };
+        Ok(Prepared { ruling, commit, sums })
+    }
+
+    pub(super) fn decide(&mut self, Prepared { ruling, commit, sums }: Prepared, branch: u64) -> Receipt {
+        let durability = ruling.durability;
+        let effect_keys = commit.effects.iter().map(|intent| intent.key.to_text()).collect();
         commit.settles.iter().for_each(|&effect| self.unschedule_acknowledged(effect));
         let has_effects = !commit.effects.is_empty();
         let index = self.append(Event::Commit(ruling, commit), branch);
@@ -195,7 +227,7 @@ impl Domain {
             self.schedule_effects_of(index);
         }
         self.counters.0.commits += 1;
-        Ok(Receipt { index, durability, sums: sums.into_iter().collect(), effect_keys })
+        Receipt { index, durability, sums: sums.into_iter().collect(), effect_keys }
     }
 
     /// What each key becomes, if the arithmetic and the invariants allow it.

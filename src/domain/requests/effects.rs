@@ -12,7 +12,7 @@ use crate::domain::digest::Transcript;
 use crate::domain::facts::{Phase, Unsettled};
 use crate::domain::record::{EffectId, Event, Intent};
 use crate::domain::waits::Waiting;
-use crate::domain::{Call, Digest, Domain};
+use crate::domain::{Call, Charter, Digest, Domain};
 use crate::protocol::ErrorKind::{BadState, Invalid, NotFound};
 use crate::protocol::limits::{Page, wire_size};
 use crate::protocol::{Action, Capability, Claimed, Claims, Decision, EffectClaim, EffectExtend, EffectInfo};
@@ -36,17 +36,18 @@ struct Claim {
 }
 
 impl Claim {
-    /// Ties it to its domain, and cannot be guessed.
-    fn seal(self, identity: Digest) -> u64 {
+    /// Ties it to its domain, and cannot be guessed. A restore raises the floor, and so voids it.
+    fn seal(self, charter: &Charter) -> u64 {
         let Self { effect: EffectId { index, position }, attempt } = self;
         let mut seal = Transcript::new(b'C');
-        seal.digest(identity).number(index).number(position.into()).number(attempt.into()).finish().short()
+        seal.digest(charter.identity).number(charter.generation_floor);
+        seal.number(index).number(position.into()).number(attempt.into()).finish().short()
     }
 
-    fn to_text(self, identity: Digest) -> Text {
+    fn to_text(self, charter: &Charter) -> Text {
         let Self { effect: EffectId { index, position }, attempt } = self;
         let mut text = String::with_capacity(64);
-        _ = write!(text, "{index}-{position}-{attempt}-{:x}", self.seal(identity));
+        _ = write!(text, "{index}-{position}-{attempt}-{:x}", self.seal(charter));
         text.into()
     }
 
@@ -54,10 +55,10 @@ impl Claim {
         (effect.phase, effect.attempts) == (Phase::Claimed, self.attempt)
     }
 
-    fn parse(text: &str, identity: Digest) -> Option<Self> {
+    fn parse(text: &str, charter: &Charter) -> Option<Self> {
         let mut parts = text.splitn(4, '-');
         let claim = Self { effect: parse_effect_id(&mut parts)?, attempt: parts.next()?.parse().ok()? };
-        (u64::from_str_radix(parts.next()?, 16) == Ok(claim.seal(identity))).then_some(claim)
+        (u64::from_str_radix(parts.next()?, 16) == Ok(claim.seal(charter))).then_some(claim)
     }
 }
 
@@ -111,7 +112,7 @@ impl Domain {
             matches!(effect.phase, Phase::Claimed | Phase::Settled { outcome: Outcome::Unknown, .. });
         Claimed {
             effect_key: intent.key.to_text(),
-            claim: Claim { effect: id, attempt }.to_text(self.charter().identity),
+            claim: Claim { effect: id, attempt }.to_text(self.charter()),
             index: id.index,
             name: intent.name.clone(),
             payload: intent.payload.clone(),
@@ -195,7 +196,7 @@ impl Domain {
     fn conclude(&mut self, id: EffectId, intent: &Intent, outcome: Outcome, event: Event) -> Handled {
         self.append_control(event)?;
         let may_be_ready = if outcome == Outcome::Acknowledged {
-            self.schedule.acknowledge(id, intent)
+            self.schedule.acknowledge(id, intent, &self.facts.outbox, self.now)
         } else {
             self.schedule.withdraw(id, intent);
             self.schedule.place(id, self.facts.outbox.get(id).expect("it is not acknowledged"), self.now);
@@ -251,8 +252,7 @@ impl Domain {
 
     fn read_claim(&self, uid: u32, text: &str) -> Result<Claim, Error> {
         self.require_claim_scope(uid, text)?;
-        Claim::parse(text, self.charter().identity)
-            .ok_or_else(|| NotFound.because("this domain made no such claim"))
+        Claim::parse(text, self.charter()).ok_or_else(|| NotFound.because("this domain made no such claim"))
     }
 
     pub(super) fn require_claim_scope(&self, uid: u32, claim: &str) -> Result<(), Error> {
@@ -268,7 +268,7 @@ impl Domain {
     /// The effects that a commit's `settles` name, each once.
     pub(super) fn current_claims(&self, claims: &[Text]) -> Result<Vec<EffectId>, Decision> {
         let current = |(position, text): (usize, &Text)| {
-            let claim = Claim::parse(text, self.charter().identity).filter(|claim| self.is_current(*claim));
+            let claim = Claim::parse(text, self.charter()).filter(|claim| self.is_current(*claim));
             let stale = || {
                 rejected(RejectReason::Claim, format_args!("settles[{position}]: {}", superseded().message))
             };
@@ -296,7 +296,7 @@ impl Domain {
     /// Call it just before the record that acknowledges the effect is applied.
     pub(super) fn unschedule_acknowledged(&mut self, id: EffectId) {
         let intent = self.unsettled(id).intent.clone();
-        if self.schedule.acknowledge(id, &intent) {
+        if self.schedule.acknowledge(id, &intent, &self.facts.outbox, self.now) {
             self.waits.wake_claimant(&intent.target);
         }
     }

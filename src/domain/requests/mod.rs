@@ -1,6 +1,7 @@
 //! What a domain does with each request.
 
 mod access;
+mod across;
 mod blobs;
 mod branch_commits;
 mod branch_ends;
@@ -13,6 +14,7 @@ mod reads;
 mod releases;
 mod rounds;
 
+pub use across::commit_across;
 pub use blobs::Attachment;
 
 use super::facts::NO_BRANCH;
@@ -49,6 +51,13 @@ pub enum Errand {
         buffer: Text,
         attachment: Option<Attachment>,
     },
+}
+
+impl Errand {
+    /// The index that must be certain before it is run.
+    pub(super) fn shows_through(&self) -> u64 {
+        if let Self::ListCommits { through_index, .. } = self { *through_index } else { 0 }
+    }
 }
 
 enum Step {
@@ -119,6 +128,10 @@ impl Domain {
             R::ReleaseStatus(params) => self.release_status(&call, &params),
             R::ReleaseHistory(params) => self.release_history(&call, &params),
         };
+        self.conclude_call(call, handled);
+    }
+
+    fn conclude_call(&mut self, call: Call, handled: Handled) {
         // Whatever a guest is told, it is also told that its grant exists.
         let granted = self.granted_at(call.uid);
         match handled {

@@ -252,7 +252,8 @@ impl Domain {
             let ruling = self.admit(draft.call, draft.fence, &proposed, &payload)?;
             self.check_evidence(None, &proposed, |_| false)?;
             let witness = Witness { snapshot: None, reads: 2, ranges: 0, evidence: None };
-            self.commit(ruling, proposed.payload_digest, payload, &[], witness, NO_BRANCH)
+            let prepared = self.prepare(ruling, proposed.payload_digest, payload, &[], witness)?;
+            Ok::<_, Decision>(self.decide(prepared, NO_BRANCH))
         };
         decide().map_err(|refusal| {
             let kind = if matches!(refusal, Decision::ResourceDenied { .. }) { Limit } else { BadState };

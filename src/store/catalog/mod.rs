@@ -4,6 +4,8 @@
 //! name: after a crash it is moved back if the catalog lists it, and removed if not. So a directory that is
 //! missing or unknown is never the work of a crash, and is refused.
 
+mod transfer;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -66,7 +68,12 @@ pub struct Location {
 impl Location {
     /// `nonce` must be random, and new each time.
     pub fn recover(&self, nonce: u64) -> Result<Recovered, Error> {
-        recovery::recover(self.directory.clone(), self.seed, nonce)
+        self.recover_voiding(nonce, None)
+    }
+
+    /// As `recover`, but makes the records from `void_from` on void for good. `Coordinator` says which.
+    pub fn recover_voiding(&self, nonce: u64, void_from: Option<u64>) -> Result<Recovered, Error> {
+        recovery::recover(self.directory.clone(), self.seed, nonce, void_from)
     }
 }
 
@@ -154,7 +161,7 @@ impl Store {
         let listing = Listing { number, name: charter.name.clone(), seed: charter.identity.short() };
         let limbo = self.domains.child(&listing.limbo_name());
         limbo.make()?;
-        let filled = DomainFiles::initialize(&limbo, charter).and_then(|()| self.domains.sync());
+        let filled = DomainFiles::initialize(&limbo, charter, None).and_then(|()| self.domains.sync());
         filled.inspect_err(|_| _ = limbo.destroy())?;
         self.amend(|catalog| catalog.domains.push(listing.clone()))?;
         // It exists now, and can be served from limbo if it must.

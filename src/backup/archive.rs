@@ -1,0 +1,156 @@
+//! A backup's bytes: a stream of items with chained checksums, so that it can go through a pipe.
+
+use std::io::{self, ErrorKind, Read, Write};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::domain::{Charter, Facts, Marks};
+use crate::protocol::{BlobDigest, Text};
+
+const MAGIC: [u8; 8] = *b"SMPDCbak";
+const VERSION: u32 = 1;
+/// Far above a chunk of an image. A damaged length must not take all memory.
+const ITEM_BYTES_MAX: u32 = 128 << 20;
+
+/// The order is a head; for each domain its heading, its image and its blobs; and the end.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Item {
+    Head(Head),
+    Domain(Box<Charter>, DomainSummary),
+    /// A chunk of a checkpoint. An empty one ends the image.
+    Image(ByteBuf),
+    Blob(BlobDigest),
+    /// An empty one ends the blob.
+    Content(ByteBuf),
+    /// Something that the backup should hold and does not. After a blob, it is about that blob.
+    Missing(String),
+    End,
+    /// Why there is no end.
+    Failed(String),
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Head {
+    /// Of the cut, by the daemon's wall clock.
+    pub time_ms: u64,
+    pub marks: Marks,
+    /// About how long the whole backup is.
+    pub bytes: u64,
+    /// The domains that are stored in etcd, and not here.
+    pub replicated: Vec<Text>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DomainSummary {
+    pub domain: Text,
+    pub index: u64,
+    pub keys: u64,
+    pub decisions: u64,
+    pub effects: u64,
+    pub blobs: u64,
+}
+
+impl DomainSummary {
+    pub(super) fn of(facts: &Facts) -> Self {
+        let (domain, usage) = (facts.charter().name.clone(), facts.usage());
+        let (keys, decisions, effects) = (usage.keys, usage.decisions, usage.effects);
+        Self { domain, index: facts.index(), keys, decisions, effects, blobs: 0 }
+    }
+}
+
+/// What a backup holds.
+#[derive(Default, Serialize)]
+pub struct Summary {
+    pub time_ms: u64,
+    pub bytes: u64,
+    pub domains: Vec<DomainSummary>,
+    pub replicated: Vec<Text>,
+    pub missing: Vec<String>,
+}
+
+pub struct Writer<W> {
+    output: W,
+    checksum: u64,
+}
+
+impl<W: Write> Writer<W> {
+    pub fn start(mut output: W) -> io::Result<Self> {
+        output.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
+        Ok(Self { output, checksum: 0 })
+    }
+
+    pub fn write(&mut self, item: &Item) -> io::Result<()> {
+        let body = rmp_serde::to_vec_named(item).expect("memory takes any write");
+        let length = u32::try_from(body.len()).expect("an item is a few megabytes");
+        self.checksum = xxh3_64_with_seed(&body, self.checksum);
+        self.output.write_all(&[&length.to_le_bytes()[..], &self.checksum.to_le_bytes()].concat())?;
+        self.output.write_all(&body)
+    }
+}
+
+pub struct Reader<R> {
+    input: R,
+    checksum: u64,
+    body: Vec<u8>,
+    /// Of what has been read.
+    pub summary: Summary,
+}
+
+impl<R: Read> Reader<R> {
+    pub fn start(input: R) -> Result<(Self, Head)> {
+        let mut reader = Self { input, checksum: 0, body: Vec::new(), summary: Summary::default() };
+        ensure!(reader.take_array()? == MAGIC, "it is no smpdc backup; if it is compressed, pipe it in");
+        let version = u32::from_le_bytes(reader.take_array()?);
+        ensure!(version == VERSION, "it has format version {version}, and this smpdc reads up to {VERSION}");
+        let Item::Head(head) = reader.next()? else { return Err(reader.out_of_order()) };
+        (reader.summary.time_ms, reader.summary.replicated) = (head.time_ms, head.replicated.clone());
+        Ok((reader, head))
+    }
+
+    pub fn next(&mut self) -> Result<Item> {
+        let offset = self.summary.bytes;
+        let length = u32::from_le_bytes(self.take_array()?);
+        let checksum = u64::from_le_bytes(self.take_array()?);
+        ensure!(length <= ITEM_BYTES_MAX, "it is damaged at offset {offset}: the length is wrong");
+        self.take(length as usize)?;
+        self.checksum = xxh3_64_with_seed(&self.body, self.checksum);
+        ensure!(self.checksum == checksum, "it is damaged at offset {offset}: the checksum is wrong");
+        let item = rmp_serde::from_slice(&self.body).with_context(|| format!("at offset {offset}"))?;
+        match &item {
+            Item::Domain(_, domain) => self.summary.domains.push(domain.clone()),
+            Item::Missing(what) => self.summary.missing.push(what.clone()),
+            Item::Failed(cause) => bail!("the daemon gave it up: {}", cause.escape_debug()),
+            Item::End => {
+                let is_all = self.input.read(&mut [0])? == 0;
+                ensure!(is_all, "it has more bytes after its end, at offset {}", self.summary.bytes);
+            }
+            _ => {}
+        }
+        Ok(item)
+    }
+
+    pub fn out_of_order(&self) -> anyhow::Error {
+        anyhow!("its items are out of order before offset {}", self.summary.bytes)
+    }
+
+    fn take(&mut self, bytes: usize) -> Result<()> {
+        self.body.resize(bytes, 0);
+        match self.input.read_exact(&mut self.body) {
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                bail!("it is cut short after offset {}", self.summary.bytes)
+            }
+            read => read?,
+        }
+        self.summary.bytes += bytes as u64;
+        Ok(())
+    }
+
+    fn take_array<const BYTES: usize>(&mut self) -> Result<[u8; BYTES]> {
+        self.take(BYTES)?;
+        Ok(*self.body.first_chunk().expect("that many were taken"))
+    }
+}

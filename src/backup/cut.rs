@@ -1,0 +1,114 @@
+//! Writes a backup of the domains as they were at one instant.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+
+use anyhow::Context;
+use serde_bytes::ByteBuf;
+
+use super::archive::{DomainSummary, Head, Item, Writer};
+use crate::buffers::BlobDirectory;
+use crate::domain::{BlobFile, Charter, Domain, Image, Marks};
+use crate::protocol::{BlobDigest, Text};
+
+const CHUNK_BYTES: usize = 256 << 10;
+
+#[derive(Default)]
+pub struct Cut {
+    pub time_ms: u64,
+    /// Of everything in the store, flows and deleted domains included.
+    pub marks: Marks,
+    pub domains: Vec<DomainCut>,
+    pub replicated: Vec<Text>,
+    pub missing: Vec<String>,
+}
+
+pub struct DomainCut {
+    charter: Charter,
+    summary: DomainSummary,
+    image: Image,
+    files: Vec<BlobFile>,
+    directory: BlobDirectory,
+    /// The domain removes no blob's file while this has a second owner.
+    pub hold: Arc<()>,
+}
+
+impl DomainCut {
+    /// It copies little: an image shares its memory with the domain.
+    pub fn of(domain: &Domain, directory: BlobDirectory, hold: Arc<()>) -> Self {
+        let (charter, summary) = (domain.charter().clone(), DomainSummary::of(domain.facts()));
+        Self { charter, summary, image: domain.image(), files: domain.blob_files(), directory, hold }
+    }
+
+    pub fn name(&self) -> &Text {
+        &self.charter.name
+    }
+
+    pub fn index(&self) -> u64 {
+        self.image.index
+    }
+
+    fn write(self, named: BTreeSet<BlobDigest>, output: &mut Writer<impl Write>) -> io::Result<()> {
+        let Self { charter, summary, image, files, directory, hold } = self;
+        let _hold = (!named.is_empty()).then_some(hold);
+        let name = charter.name.clone();
+        output
+            .write(&Item::Domain(charter.into(), DomainSummary { blobs: named.len() as u64, ..summary }))?;
+        image.encode(CHUNK_BYTES, |chunk| output.write(&Item::Image(ByteBuf::from(chunk))))?;
+        output.write(&Item::Image(ByteBuf::new()))?;
+        drop(image);
+        let files: BTreeMap<_, _> = files.into_iter().map(|file| (file.digest, file)).collect();
+        for digest in named {
+            output.write(&Item::Blob(digest))?;
+            let copied = match files.get(&digest).context("its file is lost") {
+                Ok(file) => copy_blob(&directory, *file, output)?,
+                Err(cause) => Err(cause),
+            };
+            output.write(&Item::Content(ByteBuf::new()))?;
+            if let Err(cause) = copied {
+                output.write(&Item::Missing(format!("blob {digest} of domain {name}: {cause:#}")))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Cut {
+    pub fn write(self, output: impl Write) -> io::Result<()> {
+        let Self { time_ms, marks, domains, replicated, missing } = self;
+        let (named, sizes): (Vec<_>, Vec<_>) = domains.iter().map(|domain| domain.image.survey()).unzip();
+        let mut output = Writer::start(output)?;
+        output.write(&Item::Head(Head { time_ms, marks, bytes: sizes.iter().sum(), replicated }))?;
+        missing.into_iter().try_for_each(|what| output.write(&Item::Missing(what)))?;
+        domains.into_iter().zip(named).try_for_each(|(domain, named)| domain.write(named, &mut output))?;
+        output.write(&Item::End)
+    }
+
+    /// In place of a backup.
+    pub fn write_failure(output: impl Write, cause: String) -> io::Result<()> {
+        Writer::start(output)?.write(&Item::Failed(cause))
+    }
+}
+
+/// The inner error is the blob's, and the backup goes on without it.
+fn copy_blob(
+    directory: &BlobDirectory,
+    file: BlobFile,
+    output: &mut Writer<impl Write>,
+) -> io::Result<anyhow::Result<()>> {
+    let (content, mut hasher) = match directory.open(file) {
+        Ok(content) => (content, blake3::Hasher::new()),
+        Err(cause) => return Ok(Err(cause)),
+    };
+    loop {
+        let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+        match (&content).take(CHUNK_BYTES as u64).read_to_end(&mut chunk) {
+            Ok(0) => break,
+            Ok(_) => _ = hasher.update(&chunk),
+            Err(cause) => return Ok(Err(cause.into())),
+        }
+        output.write(&Item::Content(chunk.into()))?;
+    }
+    Ok((hasher.finalize() == *file.digest.as_bytes()).then_some(()).context("its file is damaged"))
+}

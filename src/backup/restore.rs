@@ -1,0 +1,72 @@
+//! Reads a backup, to check it or to make a store of it.
+
+use std::io::{self, Cursor, Read};
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail};
+
+use super::archive::{Item, Reader, Summary};
+use super::successor::Successor;
+use crate::domain::Facts;
+
+/// Checks that it is whole and unchanged. `expect` is told about how long it is.
+pub fn inspect(input: impl Read, expect: impl FnOnce(u64)) -> Result<Summary> {
+    let (mut reader, head) = Reader::start(input)?;
+    expect(head.bytes);
+    while !matches!(reader.next()?, Item::End) {}
+    Ok(reader.summary)
+}
+
+/// As `inspect`, and makes the empty directory `data` a store. After an error it is empty again.
+pub fn restore(input: impl Read, expect: impl FnOnce(u64), data: &Path) -> Result<Summary> {
+    let (mut reader, head) = Reader::start(input)?;
+    expect(head.bytes);
+    let age = SystemTime::UNIX_EPOCH.elapsed()?.saturating_sub(Duration::from_millis(head.time_ms));
+    let (mut successor, mut blobs) = (Successor::begin(data, head.marks, age)?, None);
+    loop {
+        match (reader.next()?, &blobs) {
+            (Item::Domain(charter, _), _) => {
+                blobs = Some(successor.add(read_image(&mut reader, Facts::new(*charter))?)?);
+            }
+            (Item::Blob(digest), Some(blobs)) => {
+                let content = Content { reader: &mut reader, chunk: Cursor::default() };
+                let is_sound = blobs.import(digest, content).with_context(|| format!("at blob {digest}"))?;
+                if !is_sound && !matches!(reader.next()?, Item::Missing(_)) {
+                    bail!("blob {digest} does not match its digest");
+                }
+            }
+            (Item::Missing(_), _) => {}
+            (Item::End, _) => return successor.finish().map(|()| reader.summary),
+            _ => return Err(reader.out_of_order()),
+        }
+    }
+}
+
+fn read_image(reader: &mut Reader<impl Read>, mut facts: Facts) -> Result<Facts> {
+    loop {
+        match reader.next()? {
+            Item::Image(chunk) if chunk.is_empty() => return Ok(facts),
+            Item::Image(chunk) => facts.restore(&chunk)?,
+            _ => return Err(reader.out_of_order()),
+        }
+    }
+}
+
+/// One blob's bytes. It must not be read past its end.
+struct Content<'a, R> {
+    reader: &'a mut Reader<R>,
+    chunk: Cursor<Vec<u8>>,
+}
+
+impl<R: Read> Read for Content<'_, R> {
+    fn read(&mut self, output: &mut [u8]) -> io::Result<usize> {
+        if self.chunk.position() == self.chunk.get_ref().len() as u64 {
+            let Item::Content(chunk) = self.reader.next().map_err(io::Error::other)? else {
+                return Err(io::Error::other(self.reader.out_of_order()));
+            };
+            self.chunk = Cursor::new(chunk.into_vec());
+        }
+        self.chunk.read(output)
+    }
+}

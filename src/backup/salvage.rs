@@ -1,0 +1,109 @@
+//! Makes a new store of what a damaged one can still prove, and says what is lost.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use super::archive::DomainSummary;
+use super::successor::Successor;
+use crate::buffers::BlobDirectory;
+use crate::domain::{Coordinator, Facts, Marks, Torn};
+use crate::protocol::{BlobDigest, CommitInfo, Text};
+use crate::store::{FileSystem, Lock, Remains, Store, Wreck, Wreckage};
+
+#[derive(Serialize)]
+pub struct Salvaged {
+    pub domains: Vec<SalvagedDomain>,
+    /// The domains that are stored in etcd, and not here.
+    pub replicated: Vec<Text>,
+    /// What belongs to none of `domains`.
+    pub lost: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct SalvagedDomain {
+    /// Its `index` is that of the last record kept.
+    #[serde(flatten)]
+    pub kept: DomainSummary,
+    pub lost: Vec<String>,
+    /// The decisions that can still be read and are not kept.
+    pub lost_commits: Vec<CommitInfo>,
+}
+
+/// Only reads `data`. With `keeps_parts`, no domain goes back for the sake of a partner that has lost a commit.
+pub fn salvage(data: &Path, into: &Path, keeps_parts: bool) -> Result<Salvaged> {
+    let _lock = Lock::shared(data)?;
+    let Wreckage { floors: mut marks, wrecks, replicated, mut lost } =
+        Store::wrecks(Arc::new(FileSystem), data)?;
+    let source = data.canonicalize()?;
+    let existing = std::path::absolute(into)?.ancestors().find_map(|ancestor| ancestor.canonicalize().ok());
+    ensure!(
+        !existing.is_some_and(|it| it.starts_with(source)),
+        "{into:?} is inside the store that is salvaged"
+    );
+
+    let mut remains: Vec<_> = wrecks.iter().map(|wreck| wreck.search(u64::MAX)).collect();
+    remains.iter().for_each(|remains| marks.raise(remains.facts.marks()));
+    marks.raise(Marks { index: 0, generation: crate::flows::salvage(data, &mut lost) });
+    if !keeps_parts {
+        cut_back(&wrecks, &mut remains);
+    }
+    note_torn(&mut remains);
+
+    let mut successor = Successor::begin(into, marks, Duration::ZERO)?;
+    let copy = |(wreck, remains)| copy_domain(wreck, remains, &mut successor);
+    let domains = wrecks.iter().zip(remains).map(copy).collect::<Result<_>>()?;
+    successor.finish()?;
+    Ok(Salvaged { domains, replicated, lost })
+}
+
+/// Takes each domain back to before the first commit that it shares with a domain that no longer has it.
+fn cut_back(wrecks: &[Wreck], remains: &mut [Remains]) {
+    // A checkpoint with holes cannot say what it shared.
+    let whole: Vec<&Facts> = remains.iter().filter(|it| !it.has_holes).map(|it| &it.facts).collect();
+    let coordinator = Coordinator::recover(&whole);
+    for (wreck, remains) in wrecks.iter().zip(remains) {
+        if let Some(end) = coordinator.void_from(wreck.charter().identity) {
+            *remains = wreck.search(end);
+            remains.lost.push(format!(
+                "every record from index {end} on: they rest on a commit that another domain does not have"
+            ));
+        }
+    }
+}
+
+fn note_torn(remains: &mut [Remains]) {
+    remains.iter_mut().for_each(|remains| remains.facts.close_ties());
+    let torn = Coordinator::torn(&remains.iter().map(|remains| &remains.facts).collect::<Vec<_>>());
+    for Torn { lacking, index, holding } in torn {
+        for remains in remains.iter_mut().filter(|remains| remains.facts.charter().name == lacking) {
+            remains.lost.push(format!(
+                "its parts of commits whose other parts domain {holding} keeps, up to index {index}"
+            ));
+        }
+    }
+}
+
+fn copy_domain(wreck: &Wreck, remains: Remains, successor: &mut Successor) -> Result<SalvagedDomain> {
+    let Remains { facts, mut lost, lost_commits, .. } = remains;
+    let (mut kept, mut wanted) =
+        (DomainSummary::of(&facts), facts.named_blobs().collect::<BTreeSet<BlobDigest>>());
+    let (source, target) = (BlobDirectory::of(wreck.path()), successor.add(facts)?);
+    for file in source.files() {
+        // Checked first, so that an error of the copy is one of the new disk.
+        let content = || source.open(file).and_then(|content| source.check(file, &content).map(|()| content));
+        if wanted.contains(&file.digest)
+            && let Ok(content) = content()
+            && target.import(file.digest, content)?
+        {
+            wanted.remove(&file.digest);
+            kept.blobs += 1;
+        }
+    }
+    lost.extend(wanted.iter().map(|digest| format!("blob {digest}: its file is damaged or missing")));
+    Ok(SalvagedDomain { kept, lost, lost_commits })
+}

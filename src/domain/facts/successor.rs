@@ -1,0 +1,67 @@
+//! Facts that go into another store: from a backup, or out of a damaged store.
+
+use std::ops::Bound;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Facts, Image, NO_BRANCH};
+use crate::domain::record::{Event, Record};
+use crate::domain::{Charter, Now};
+use crate::protocol::Text;
+
+/// The highest index and the highest generation that were handed out.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Marks {
+    pub index: u64,
+    pub generation: u64,
+}
+
+impl Marks {
+    pub fn raise(&mut self, other: Self) {
+        *self =
+            Self { index: self.index.max(other.index), generation: self.generation.max(other.generation) };
+    }
+}
+
+impl Facts {
+    pub fn marks(&self) -> Marks {
+        let generation = self.roles.highest_generation().max(self.charter.generation_floor);
+        Marks { index: self.index, generation }
+    }
+
+    /// The domain as it goes on above `marks`, after a stretch of its history that nobody knows. It keeps its
+    /// identity, and so its effect keys. No fence or claim of its old life is good.
+    pub fn into_successor(mut self, marks: Marks) -> (Charter, Image) {
+        (self.index, self.charter.generation_floor) = (marks.index, marks.generation);
+        self.roles.release_all(marks.generation);
+        self.outbox.doubt_all();
+        self.ties = Default::default();
+        (self.charter.clone(), self.image())
+    }
+
+    /// As a replay, but every tie stays open, and a record that contradicts the facts does what it can.
+    pub fn salvage(&mut self, record: Record) {
+        let event = if let Event::Certain(_) = record.event { Event::Mark } else { record.event };
+        _ = self.apply(Record { event, ..record }, NO_BRANCH, Now::default());
+        self.finish_replay(Now::default());
+    }
+
+    /// For an image with holes, which may have lost its index too.
+    pub fn skip_to(&mut self, index: u64) {
+        self.index = index;
+    }
+
+    pub fn close_ties(&mut self) {
+        self.ties.close(self.charter.identity, self.index);
+    }
+
+    pub fn last_key(&self) -> Option<Text> {
+        self.state.cells().get_max().map(|(key, _)| key.clone())
+    }
+
+    /// With `None`, the first of all.
+    pub fn key_after(&self, key: Option<&str>) -> Option<Text> {
+        let start = key.map_or(Bound::Unbounded, Bound::Excluded);
+        self.state.cells().range::<_, str>((start, Bound::Unbounded)).next().map(|(key, _)| key.clone())
+    }
+}

@@ -1,0 +1,84 @@
+//! Filling a new store with whole domains, and finding the domains of a damaged one.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::{CATALOG, Catalog, DOMAINS, Listing, MAGIC, Store};
+use crate::domain::{Charter, Image, Marks};
+use crate::store::directory::Directory;
+use crate::store::envelope::read_document;
+use crate::store::{Disk, DomainFiles, Error, Wreck, Wreckage};
+
+impl Store {
+    /// Starts on an empty directory, which is no store until `finish_import`.
+    pub fn begin_import(disk: Arc<dyn Disk>, path: &Path, floors: Marks) -> Result<Self, Error> {
+        let root = Directory::new(disk, path.into());
+        let (index_floor, generation_floor) = (floors.index, floors.generation);
+        let catalog = Catalog { index_floor, generation_floor, ..Catalog::default() };
+        let store = Self { domains: root.child(DOMAINS), root, catalog };
+        store.domains.make().map(|()| store)
+    }
+
+    /// Returns the domain's directory.
+    pub fn import(&mut self, charter: Charter, image: &Image) -> Result<PathBuf, Error> {
+        self.catalog.last_number += 1;
+        let (number, name) = (self.catalog.last_number, charter.name.clone());
+        let listing = Listing { number, name, seed: charter.identity.short() };
+        let directory = self.domains.child(&listing.directory_name());
+        directory.make()?;
+        DomainFiles::initialize(&directory, charter, Some(image))?;
+        self.catalog.domains.push(listing);
+        Ok(directory.path().into())
+    }
+
+    pub fn finish_import(&self) -> Result<(), Error> {
+        self.domains.sync()?;
+        self.root.sync()?;
+        self.catalog.write(&self.root)
+    }
+
+    /// Changes nothing.
+    pub fn wrecks(disk: Arc<dyn Disk>, path: &Path) -> Result<Wreckage, Error> {
+        let (root, mut lost) = (Directory::new(disk, path.into()), Vec::new());
+        let domains = root.child(DOMAINS);
+        let catalog = root.open(CATALOG).and_then(|file| read_document::<Catalog>(&file, MAGIC, 0));
+        let names = match domains.list() {
+            Err(_) if catalog.is_err() => return Err(Error::NoStore(path.into())),
+            names => names.unwrap_or_default(),
+        };
+        let listings = catalog.as_ref().map_or(&[][..], |catalog| &catalog.domains);
+        let locate = |listing: &Listing| {
+            let name = Some(listing.limbo_name()).filter(|limbo| names.contains(limbo));
+            (name.unwrap_or_else(|| listing.directory_name()), Some(listing.seed))
+        };
+        let mut places: Vec<_> = listings.iter().map(locate).collect();
+        let is_unlisted = |name: &&String| {
+            name.starts_with(|first: char| first.is_ascii_digit())
+                && !places.iter().any(|place| place.0 == **name)
+        };
+        let unlisted: Vec<_> = names.iter().filter(is_unlisted).collect();
+        if let Err(cause) = &catalog {
+            lost.push(format!("the list of domains, so every domain's directory is taken: {cause}"));
+            places.extend(unlisted.into_iter().map(|name| (name.clone(), None)));
+        } else {
+            lost.extend(
+                unlisted.iter().map(|name| format!("directory {name:?}, which the catalog does not list")),
+            );
+        }
+
+        let mut wrecks = Vec::<Wreck>::new();
+        for (name, seed) in places {
+            match Wreck::open(domains.child(&name), seed) {
+                Ok(wreck) if wrecks.iter().any(|other| other.charter().name == wreck.charter().name) => {
+                    lost.push(format!("directory {name:?}: another has a domain of the same name"));
+                }
+                Ok(wreck) => wrecks.push(wreck),
+                Err(cause) => lost.push(format!("the whole domain in {name:?}, with its settings: {cause}")),
+            }
+        }
+        let catalog = catalog.unwrap_or_default();
+        let replicated = catalog.replicated.iter().map(|charter| charter.name.clone()).collect();
+        let floors = Marks { index: catalog.index_floor, generation: catalog.generation_floor };
+        Ok(Wreckage { floors, wrecks, replicated, lost })
+    }
+}
