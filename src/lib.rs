@@ -36,6 +36,8 @@ pub mod flows;
 #[cfg(feature = "daemon")]
 mod http;
 #[cfg(feature = "daemon")]
+mod observe;
+#[cfg(feature = "daemon")]
 mod pool;
 #[doc(hidden)]
 pub mod protocol;

@@ -90,6 +90,10 @@ impl Buffers {
         }))
     }
 
+    pub fn totals(&self, uid: Option<u32>) -> crate::protocol::BufferTotals {
+        self.quota.totals(uid)
+    }
+
     pub fn set_limits(&self, limits: Config) {
         self.quota.set_limits(limits);
     }

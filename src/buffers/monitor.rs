@@ -11,6 +11,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::Buffers;
 use crate::domain::Attachment;
+use crate::protocol::Text;
 
 /// The pause doubles from the first to the last, and starts again at each launch or wait.
 const PAUSE_FIRST: Duration = Duration::from_micros(50);
@@ -18,8 +19,8 @@ const PAUSE_AWAITED: Duration = Duration::from_millis(1);
 const PAUSE_UNAWAITED: Duration = Duration::from_millis(20);
 const PAUSE_IDLE: Duration = Duration::from_secs(1);
 
-/// Asks an attachment's domain whether it still stands.
-type Judge<'a> = &'a dyn Fn(Attachment) -> bool;
+/// Asks an attachment's domain whether it still stands, now that this buffer's launch of this number has completed.
+type Judge<'a> = &'a dyn Fn(Attachment, Text, u64) -> bool;
 
 impl Buffers {
     pub fn monitor(self: &Arc<Self>, judge: Judge) -> ! {
@@ -55,7 +56,10 @@ impl Buffers {
         let has_completed = backing.shared().and_then(|shared| self.cuda.has_completed(shared, sequence));
         drop(backing);
         let counts = match has_completed {
-            Ok(true) => Some(attachment.is_none_or(judge)),
+            Ok(true) => {
+                let buffer = self.table().id(serial);
+                Some(attachment.is_none_or(|attachment| judge(attachment, buffer, sequence)))
+            }
             _ => is_gone.then_some(false),
         };
 

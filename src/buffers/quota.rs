@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::Config;
 use crate::protocol::ErrorKind::Limit;
-use crate::protocol::{Error, Memory};
+use crate::protocol::{BufferTotals, Error, Memory};
 
 #[derive(Clone, Copy, Default)]
 struct Use {
@@ -66,6 +66,18 @@ impl Quota {
         used.host_bytes += taken.host_bytes;
         used.device_bytes += taken.device_bytes;
         Ok(Charge { quota: self.clone(), uid, taken })
+    }
+
+    /// Of one user, or of all.
+    pub fn totals(&self, uid: Option<u32>) -> BufferTotals {
+        let accounts = self.accounts();
+        let users = accounts.by_user.range(uid.map_or(0..=u32::MAX, |uid| uid..=uid));
+        let sum = |part: fn(&Use) -> u64| users.clone().map(|(_, used)| part(used)).sum();
+        BufferTotals {
+            leases: sum(|used| used.leases),
+            host_bytes: sum(|used| used.host_bytes),
+            device_bytes: sum(|used| used.device_bytes),
+        }
     }
 
     fn accounts(&self) -> MutexGuard<'_, Accounts> {

@@ -52,7 +52,11 @@ impl Table {
     pub fn reserve(&mut self, connection: ConnectionId) -> (u64, Text) {
         self.last_serial += 1;
         self.by_connection.insert((connection, self.last_serial));
-        (self.last_serial, format!("{}{}", self.stem, self.last_serial).into())
+        (self.last_serial, self.id(self.last_serial))
+    }
+
+    pub fn id(&self, serial: u64) -> Text {
+        format!("{}{serial}", self.stem).into()
     }
 
     pub fn cancel(&mut self, connection: ConnectionId, serial: u64) {

@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(long, default_value = "/var/tmp")]
     dir: PathBuf,
     /// How long each subject runs in each round
-    #[arg(long, default_value = "0.3", value_parser = seconds)]
+    #[arg(long, default_value = "0.3", value_parser = super::seconds)]
     seconds: Duration,
     /// How many interleaved rounds to take the median of
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=1000))]
@@ -27,11 +27,6 @@ pub struct Args {
     /// The daemon's configuration
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.001..=60.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0.001 to 60")
 }
 
 #[derive(Serialize)]

@@ -15,6 +15,7 @@ mod lead;
 mod log;
 mod manual;
 mod model;
+mod metrics;
 mod once;
 mod output;
 mod quota;
@@ -22,11 +23,14 @@ mod run;
 mod serve;
 mod simulate;
 mod status;
+mod top;
 mod topology;
+mod trace;
 mod verify;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{CommandFactory, Parser};
 
@@ -91,6 +95,12 @@ enum Command {
     Deliver(deliver::Args),
     /// Run a command at most once for a key, however often this is run
     Once(once::Args),
+    /// Watch cores, flows, commits, speculation, the outbox and buffers, live
+    Top(top::Args),
+    /// Record what a domain does, and summarize or export it
+    Trace(trace::Args),
+    /// Print the metrics of what you may see, for Prometheus
+    Metrics,
     /// Call any method, and print its result as JSON
     Call(call::Args),
     /// Measure a daemon of its own on this machine, beside Valkey or Redis if one is installed
@@ -139,6 +149,9 @@ pub fn main() -> ExitCode {
         Command::Effects(args) => effects::run(args, &global),
         Command::Deliver(args) => deliver::run(args, &global),
         Command::Once(args) => once::run(args, &global),
+        Command::Top(args) => top::run(args, &global),
+        Command::Trace(args) => trace::run(args, &global),
+        Command::Metrics => metrics::run(&global),
         Command::Call(args) => call::run(args, &global),
         Command::Bench(args) => bench::run(args, &global),
         Command::Model(args) => model::run(args, &global),
@@ -162,4 +175,9 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=60.0).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0.001 to 60")
 }

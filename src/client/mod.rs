@@ -76,7 +76,7 @@ pub use crate::protocol::{
     Capability, Changes, Claimed, CommitInfo, CommitKey, CommitStatus, Commits, ComputeProgress,
     ConflictClass, Counters, Decision, DecisionAcross, DecisionProgress, DomainInfo, Durability, Effect,
     EffectInfo, EffectStatus, EffectsProgress, Enforcement, Entries, Entry, ErrorKind, FlowInfo, Invariant,
-    InvariantKind, IoEngine, IoStatus, Isolation, KeyStatus, Memory, ObserverProgress, Outcome, OwnerInfo,
+    InvariantKind, IoEngine, IoStatus, Isolation, KeyStatus, Latencies, Memory, ObserverProgress, Outcome, OwnerInfo,
     Policy, Prefer, PrepareProgress, Progress, Receipt, RejectReason, Resource, Retry, Scanned, ShardStatus,
     Status, Text, Usage, Value, VerifyProgress, wire::Encoding,
 };

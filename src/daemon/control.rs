@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crossbeam::channel::Receiver;
 
+use super::config::is_administrator;
 use super::connection::Caller;
 use super::flows::Flows;
 use super::mailbox::{ControlMessage, Responder};
@@ -68,6 +69,9 @@ impl Control {
             R::BufferLaunch(params) => return leases::launch(&self.shared, params, responder),
             R::BufferStatus(params) => return leases::status(&self.shared, &params, responder),
             R::FlowRegister(params) => return self.flows.register(caller.clone(), params, responder),
+            R::BufferUsage(_) => {
+                Ok(self.shared.buffers.totals(Some(caller.uid).filter(|&uid| !is_administrator(uid))).into())
+            }
             R::FlowMove(params) => {
                 let allowance_of = |uid| self.shared.config().allowance_of(uid);
                 self.flows.table().relocate(caller.uid, &params, allowance_of).map(Into::into)

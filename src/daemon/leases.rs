@@ -32,10 +32,14 @@ pub fn status(shared: &Shared, request: &BufferStatus, responder: Responder) {
 }
 
 pub fn start_monitor(shared: Arc<Shared>) -> io::Result<()> {
-    let judge = |shared: &Shared, attachment: Attachment| {
+    let judge = |shared: &Shared, attachment: Attachment, buffer, sequence| {
         let shard = shared.routes.shard_of(&attachment.domain);
-        shard.is_some_and(|shard| shared.shards[shard].ask(|done| Message::Judge { attachment, done }))
+        shard.is_some_and(|shard| {
+            shared.shards[shard].ask(|done| Message::Judge { attachment, buffer, sequence, done })
+        })
     };
-    let monitor = move || shared.buffers.monitor(&|attachment| judge(&shared, attachment));
+    let monitor = move || {
+        shared.buffers.monitor(&|attachment, buffer, sequence| judge(&shared, attachment, buffer, sequence))
+    };
     std::thread::Builder::new().name("monitor".into()).spawn(monitor).map(drop)
 }

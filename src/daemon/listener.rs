@@ -39,11 +39,12 @@ pub fn bind(path: &Path, mode: u32, store: &Path) -> anyhow::Result<(UnixListene
     // Then this process has the directory's lock already.
     let is_in_store = directory.canonicalize()? == store.canonicalize()?;
     let started = Instant::now();
+    let mut obstacle = "another program keeps its directory locked";
     loop {
         // Two starters take turns, or one could remove the socket that the other has just made.
         let turn = File::open(directory).with_context(|| format!("cannot open {directory:?}"))?;
-        let obstacle = match turn.try_lock() {
-            Err(fs::TryLockError::WouldBlock) if !is_in_store => "another program keeps its directory locked",
+        obstacle = match turn.try_lock() {
+            Err(fs::TryLockError::WouldBlock) if !is_in_store => obstacle,
             _ if !clear(path).with_context(|| format!("cannot listen on {path:?}"))? => {
                 "another daemon listens there"
             }

@@ -76,9 +76,11 @@ pub enum Message {
     Lend(Sender<Loan>),
     /// This domain has something to do: the coordinator has news for it, or a backup has let go of it.
     Wake(Text),
-    /// Says whether it still stands.
+    /// Says whether it still stands, now that a launch has completed.
     Judge {
         attachment: Attachment,
+        buffer: crate::protocol::Text,
+        sequence: u64,
         done: Sender<bool>,
     },
 

@@ -11,11 +11,13 @@ mod control;
 mod delivery;
 mod entropy;
 mod flows;
+mod inside;
 mod journal;
 mod leases;
 mod listener;
 mod loading;
 mod mailbox;
+mod metrics;
 mod registry;
 mod shard;
 mod shared;
@@ -100,6 +102,7 @@ pub fn serve(options: Options) -> anyhow::Result<()> {
     let acceptor = Acceptor::new(shared.clone(), connections);
     thread::Builder::new().name("control".into()).spawn(move || control.run(&control_messages))?;
     thread::Builder::new().name("acceptor".into()).spawn(move || acceptor.run(&listener))?;
+    config.metrics_port.into_iter().try_for_each(|port| metrics::start(port, &shared))?;
     systemd::notify(NotifyState::Ready);
     systemd::start_watchdog(shared.clone())?;
 

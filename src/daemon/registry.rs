@@ -21,7 +21,7 @@ use crate::store::{self, FIRST_SEGMENT_BYTES, Location, Store};
 use replicated::Replicas;
 
 /// Of a domain's settings, usage and counters, and of each invariant beside its prefix.
-const DOMAIN_WIRE_BYTES: usize = 2048;
+const DOMAIN_WIRE_BYTES: usize = 4096;
 const INVARIANT_WIRE_BYTES: usize = 256;
 
 /// How long a deletion waits for the domain's partners. One that has failed tries to recover each second.

@@ -182,6 +182,10 @@ impl Journal {
         }
     }
 
+    pub fn released(&self) -> &[(Call, Answer)] {
+        &self.released
+    }
+
     pub fn take_replies(&mut self) -> impl Iterator<Item = (Call, Answer)> {
         self.released.drain(..)
     }

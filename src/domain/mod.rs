@@ -19,6 +19,7 @@ mod release;
 mod requests;
 mod rounds;
 mod schedule;
+mod trace;
 mod waits;
 
 pub use blobs::BlobFile;
@@ -29,6 +30,7 @@ pub use facts::{Facts, Image, Marks};
 pub use journal::Batch;
 pub use record::{Malformed, Record, Tie};
 pub use requests::{Attachment, Errand, commit_across};
+pub use trace::Stamp;
 
 use std::sync::Arc;
 
@@ -43,6 +45,7 @@ use journal::Journal;
 use record::Event;
 use rounds::Rounds;
 use schedule::Schedule;
+use trace::Trace;
 use waits::{Topic, Waits};
 
 #[derive(Clone, Hash)]
@@ -65,6 +68,7 @@ pub struct Domain {
     limits: Limits,
     room: Room,
     counters: Unhashed<Counters>,
+    trace: Unhashed<Option<Box<Trace>>>,
 }
 
 impl Domain {
@@ -90,6 +94,7 @@ impl Domain {
             published: journal.visible(),
             room: Room::UNLIMITED,
             counters: Unhashed::default(),
+            trace: Unhashed::default(),
             facts,
             journal,
             secrets,
@@ -100,6 +105,7 @@ impl Domain {
 
     pub fn handle(&mut self, call: Call, request: DomainRequest, now: Now) {
         self.now = now;
+        self.trace_request(&call, &request);
         self.dispatch(call, request);
         self.catch_up();
     }
@@ -110,7 +116,8 @@ impl Domain {
         while let Some(role) = self.holds.expire_next(now) {
             self.waits.wake(&Topic::Role(role));
         }
-        while let Some(target) = self.schedule.expire_next(&self.facts.outbox, now) {
+        while let Some((effect, target)) = self.schedule.expire_next(&self.facts.outbox, now) {
+            self.trace_effect_due(effect);
             self.waits.wake_claimant(&target);
         }
         self.expire_branches();
@@ -144,6 +151,7 @@ impl Domain {
     pub fn disconnect(&mut self, connection: ConnectionId, now: Now) {
         self.now = now;
         self.waits.disconnect(connection);
+        self.trace_disconnect(connection);
         for role in self.holds.disconnect(connection) {
             self.waits.wake(&Topic::Role(role));
         }
@@ -155,18 +163,24 @@ impl Domain {
     /// The records decided since the last batch, unless that one is still being stored.
     pub fn take_batch(&mut self) -> Option<Batch> {
         self.vouch_for_ties();
-        self.journal.take_batch().inspect(|_| self.counters.0.batches += 1)
+        let batch = self.journal.take_batch()?;
+        self.counters.0.batches += 1;
+        self.counters.0.log_bytes += batch.records.len() as u64;
+        self.trace_batch_taken();
+        Some(batch)
     }
 
     /// The batch is stored as it asked to be.
     pub fn stored(&mut self, batch: Batch, now: Now) {
         self.now = now;
+        self.trace_batch_stored(&batch);
         self.journal.stored(batch);
         self.catch_up();
     }
 
     /// Replies that no crash can take back.
     pub fn take_replies(&mut self) -> impl Iterator<Item = (Call, Answer)> {
+        self.trace_answers();
         self.journal.take_replies()
     }
 
@@ -229,6 +243,11 @@ impl Domain {
         self.journal.certain()
     }
 
+    /// The latest decided index, and the commits since the start.
+    pub fn progress(&self) -> (u64, u64) {
+        (self.journal.decided(), self.counters.0.commits)
+    }
+
     /// The bytes of records that wait for the next batch.
     pub fn pending_bytes(&self) -> u64 {
         self.journal.pending_bytes()
@@ -250,7 +269,7 @@ impl Domain {
     /// What counts against the daemon's memory: what the domain's quota counts, and what expires by itself.
     pub fn footprint_bytes(&self) -> u64 {
         let passing = self.branches.bytes() + self.rounds.bytes() + self.diffusion.bytes();
-        self.facts.memory_bytes() + self.facts.history.bytes() + passing
+        self.facts.memory_bytes() + self.facts.history.bytes() + passing + self.trace_bytes()
     }
 
     /// What the domain's quota counts. An image of it is no larger.

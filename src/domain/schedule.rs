@@ -96,7 +96,7 @@ impl Schedule {
     }
 
     /// Ends one lease or delay that has run out, and returns that effect's target.
-    pub fn expire_next(&mut self, outbox: &Outbox, now: Now) -> Option<Text> {
+    pub fn expire_next(&mut self, outbox: &Outbox, now: Now) -> Option<(EffectId, Text)> {
         let &(_, id) = self.by_deadline.first().filter(|first| first.0 <= now.monotonic_ms)?;
         let effect = outbox.get(id).expect("only unsettled effects are scheduled");
         self.withdraw(id, &effect.intent);
@@ -104,7 +104,7 @@ impl Schedule {
             Phase::Claimed => self.place(id, effect, now),
             _ => self.offer(id, &effect.intent),
         }
-        Some(effect.intent.target.clone())
+        Some((id, effect.intent.target.clone()))
     }
 
     pub fn next_deadline_ms(&self) -> Option<u64> {

@@ -38,6 +38,7 @@ params! {
     BufferRelease { buffer: Text };
     /// Says what the buffer's next contents are computed for. With neither a branch nor a fence, nothing.
     BufferAttach { domain: Text, buffer: Text } optional { branch: Option<Text>, fence: Option<Text> };
+    BufferUsage {};
     BufferLaunch { buffer: Text };
     BufferStatus { buffer: Text } optional { wait_ms: u64 };
 }
@@ -74,12 +75,17 @@ results! {
         event: Text,
     };
 
+    /// Of the caller, or for an administrator of all users.
+    BufferTotals { leases: u64, host_bytes: u64, device_bytes: u64 };
+
     BufferInfo {
         state: BufferState,
         /// Its contents were set aside, and cannot be stored.
         stale: bool,
     };
 }
+
+impl Validate for BufferUsage {}
 
 impl Validate for BufferLease {
     fn validate(&self) -> Result<(), Error> {

@@ -100,6 +100,15 @@ impl Decision {
         self.facts().0
     }
 
+    /// A refusal's status, and for `rejected` its reason too: `rejected/ancestor`.
+    #[doc(hidden)]
+    pub fn cause(&self) -> Option<Text> {
+        self.retry().map(|_| match self {
+            Self::Rejected { reason, .. } => format!("rejected/{reason}").into(),
+            other => other.status().into(),
+        })
+    }
+
     fn facts(&self) -> (&'static str, Option<Retry>) {
         match self {
             Self::Committed(_) => ("committed", None),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::ErrorKind::Invalid;
 use super::limits::{INVARIANTS_MAX, check_count, check_list, check_name, check_prefix, check_size};
-use super::{Error, Text, Validate};
+use super::{Error, Latencies, Text, Validate};
 
 words! {
     /// What an acknowledged commit survives.
@@ -129,13 +129,25 @@ results! {
         commits: u64,
         /// Writes to the log. Commits share them.
         batches: u64,
+        /// Of records, without their frames.
+        log_bytes: u64,
         checkpoints: u64,
+        /// From the decision to the answer.
+        commit_latency: Latencies,
         branches_started: u64,
         /// Branches that their user finished and froze, by preparing or committing them.
         branches_verified: u64,
         branches_committed: u64,
         /// Branches that ended without their own commit.
         branches_wasted: u64,
+        /// Of their writes and effects.
+        rollback_bytes: u64,
+        messages: u64,
+        /// Of their bodies.
+        message_bytes: u64,
+        rounds: u64,
+        /// Those that came while their round was open.
+        candidates: u64,
         /// Decisions other than success, by status, and `rejected` ones by reason: `rejected/ancestor`.
         refusals: BTreeMap<Text, u64>,
     };

@@ -99,6 +99,7 @@ protocol! {
         "buffer.release" => BufferRelease -> Empty,
         "buffer.launch" => BufferLaunch -> Launched,
         "buffer.status" => BufferStatus -> BufferInfo,
+        "buffer.usage" => BufferUsage -> BufferTotals,
         "flow.register" => FlowRegister -> FlowInfo,
         "flow.move" => FlowMove -> FlowInfo,
         "flow.release" => FlowRelease -> Empty,
@@ -153,6 +154,9 @@ protocol! {
         "release.report" => ReleaseReport -> ReleaseInfo,
         "release.status" => ReleaseStatus -> ReleaseInfo,
         "release.history" => ReleaseHistory -> ReleaseEvents,
+        "trace.start" => TraceStart -> TraceStarted,
+        "trace.stop" => TraceStop -> Empty,
+        "trace.read" => TraceRead -> TraceEvents,
     }
 }
 
@@ -208,6 +212,7 @@ replies! {
     Leased,
     Launched,
     BufferInfo,
+    BufferTotals,
     Blob,
     BlobOpened,
     EventOpened,
@@ -221,6 +226,8 @@ replies! {
     Split with shards,
     ReleaseInfo,
     ReleaseEvents with events,
+    TraceStarted,
+    TraceEvents with events,
 }
 
 /// What the daemon says to a request.

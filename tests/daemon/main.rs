@@ -29,6 +29,7 @@ mod golden;
 mod hermitage;
 mod histories;
 mod messages;
+mod observing;
 mod owners;
 mod quotas;
 mod receiver;

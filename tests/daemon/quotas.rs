@@ -152,8 +152,9 @@ fn a_thousand_idle_connections_take_little_memory() {
     let mut idle: Vec<Raw> = (0..1000).map(|_| daemon.join(&d)).collect();
     idle.iter_mut().for_each(|raw| assert!(raw.get("k").is_null()));
     let status = std::fs::read_to_string(format!("/proc/{}/status", daemon.pid())).unwrap();
-    let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+    // Without the program's own pages: a release build has under 16 MiB of them, and this one far more.
+    let resident = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
     let kib: u64 = resident.trim_end_matches("kB").trim().parse().unwrap();
     println!("resident: {kib} KiB");
-    assert!(kib << 10 < 64 * MIB);
+    assert!(kib << 10 < (64 - 16) * MIB);
 }

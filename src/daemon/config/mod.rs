@@ -43,6 +43,8 @@ pub struct Config {
     pub checkpoint_bytes: NonZeroU64,
     /// After this long without an answer from the disk, a domain gives up its unflushed decisions.
     pub write_timeout_ms: NonZeroU64,
+    /// On 127.0.0.1.
+    pub metrics_port: Option<u16>,
     pub domain: Limits,
     pub buffers: crate::buffers::Config,
     /// For every user but the administrators.
@@ -77,6 +79,7 @@ impl Default for Config {
             memory_bytes: quota::half_in_whole_mib(kernel_iface::memory::usable_bytes()),
             checkpoint_bytes: const { NonZeroU64::new(64 << 20).unwrap() },
             write_timeout_ms: const { NonZeroU64::new(30_000).unwrap() },
+            metrics_port: None,
             domain: Limits::default(),
             buffers: crate::buffers::Config::default(),
             quota: QuotaTable::default(),
@@ -131,6 +134,7 @@ impl Config {
             ("shard_cpus", self.shard_cpus != other.shard_cpus),
             ("engine", self.engine != other.engine),
             ("direct", self.direct != other.direct),
+            ("metrics_port", self.metrics_port != other.metrics_port),
             ("buffers.gpu_user", self.buffers.gpu_user != other.buffers.gpu_user),
             ("replication", own != others),
         ];

@@ -4,7 +4,9 @@ use crate::protocol::limits::MESSAGE_BYTES_MAX;
 use crate::protocol::wire::{Encoding, Framer, Id, MESSAGEPACK_GREETING, Oversized, decode_request};
 use crate::protocol::{Error, ErrorKind, Request};
 
-const BUFFER_BYTES_MIN: usize = 16 << 10;
+/// The room for a receive doubles from the one to the other, while receives fill it. So an idle client costs little.
+const RECEIVE_BYTES_MIN: usize = 2 << 10;
+const RECEIVE_BYTES_MAX: usize = 64 << 10;
 /// An empty buffer that has grown past this is given back.
 const BUFFER_BYTES_KEPT: usize = 256 << 10;
 
@@ -18,6 +20,7 @@ pub struct Incoming {
 pub struct Input {
     buffer: Vec<u8>,
     consumed: usize,
+    receive_bytes: usize,
     /// `None` until the first bytes say which encoding it is.
     framer: Option<Framer>,
     /// The buffer's capacity, while the engine has it.
@@ -64,7 +67,7 @@ impl Input {
         if buffer.is_empty() && buffer.capacity() > BUFFER_BYTES_KEPT {
             buffer = Vec::new();
         }
-        buffer.reserve(BUFFER_BYTES_MIN);
+        buffer.reserve(self.receive_bytes.max(RECEIVE_BYTES_MIN));
         // Where the new bytes will start.
         self.consumed = buffer.len();
         self.lent = Some(buffer.capacity());
@@ -72,6 +75,9 @@ impl Input {
     }
 
     pub fn received(&mut self, mut buffer: Vec<u8>) {
+        if buffer.len() == buffer.capacity() {
+            self.receive_bytes = RECEIVE_BYTES_MAX.min(2 * buffer.len());
+        }
         self.has_ended = buffer.len() == std::mem::take(&mut self.consumed);
         if self.has_ended && self.encoding() == Encoding::Json {
             // The last line counts without its line end.

@@ -48,6 +48,7 @@ impl Shard {
             shared,
             shard,
             now: clock.read(Duration::ZERO),
+            turn_started: clock.last_read(),
         };
         Self {
             env,
@@ -64,7 +65,7 @@ impl Shard {
         let mut completions = Vec::new();
         loop {
             let slept = self.wait(&mut completions);
-            self.env.now = self.clock.read(slept);
+            (self.env.now, self.env.turn_started) = (self.clock.read(slept), self.clock.last_read());
             completions.drain(..).for_each(|completion| self.complete(completion));
             // Only what is there now, so that a flood of messages cannot keep the turn from ending.
             for _ in 0..self.inbox.messages.len() {
@@ -178,9 +179,12 @@ impl Shard {
             },
             Message::Lend(borrower) => self.lend(&borrower),
             Message::Wake(name) => _ = tenants.number_of(&name).map(|number| tenants.touch(number)),
-            Message::Judge { attachment, done } => {
+            Message::Judge { attachment, buffer, sequence, done } => {
                 let number = tenants.number_of(&attachment.domain);
-                _ = done.send(number.is_some_and(|number| tenants.touch(number).is_current(&attachment)));
+                _ =
+                    done.send(number.is_some_and(|number| {
+                        tenants.touch(number).judge(&attachment, buffer, sequence, env)
+                    }));
             }
             Message::Ping(done) => _ = done.send(()),
             Message::Roster(roster) => {

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::Instant;
 
 use kernel_iface::engine::{Engine, Operation};
 
@@ -20,6 +21,7 @@ pub struct Env {
     pub shard: usize,
     /// As of the start of this turn.
     pub now: Now,
+    pub turn_started: Instant,
 }
 
 impl Env {

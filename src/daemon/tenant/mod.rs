@@ -10,6 +10,7 @@ mod leadership;
 mod parking;
 mod replicated;
 mod service;
+mod timing;
 mod upkeep;
 mod writer;
 
@@ -202,8 +203,11 @@ impl Tenant {
         self.domain().is_some_and(|domain| domain.set_roster(env.roster.clone(), env.now))
     }
 
-    pub fn is_current(&mut self, attachment: &Attachment) -> bool {
-        self.domain().is_some_and(|domain| domain.is_attachment_current(attachment))
+    pub fn judge(&mut self, attachment: &Attachment, buffer: Text, sequence: u64, env: &Env) -> bool {
+        let Some(domain) = self.domain() else { return false };
+        domain.stamp(timing::stamp(env));
+        domain.trace_device(attachment, buffer, sequence);
+        domain.is_attachment_current(attachment)
     }
 
     pub fn written(&mut self, write: Write, result: io::Result<()>, env: &mut Env) {
@@ -315,6 +319,7 @@ impl Tenant {
             State::Serving(service) => {
                 let mut info = service.domain.describe(uid)?;
                 info.usage.disk_bytes = service.upkeep.files.bytes();
+                info.counters.commit_latency = service.timer.latencies.clone();
                 info
             }
             State::Replicated(replicated) => replicated.describe(&self.charter, uid)?,

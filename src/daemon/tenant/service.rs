@@ -8,6 +8,7 @@ use super::account::Account;
 use super::blobs::Blobs;
 use super::env::Env;
 use super::parking::Parking;
+use super::timing::{self, CommitTimer};
 use super::upkeep::Upkeep;
 use super::writer::Writer;
 use crate::daemon::loading::Loaded;
@@ -39,6 +40,7 @@ pub struct Service {
     pub blobs: Blobs,
     parking: Parking,
     pub account: Account,
+    pub timer: CommitTimer,
 }
 
 impl Service {
@@ -54,6 +56,7 @@ impl Service {
             upkeep: Upkeep::new(number, files, checkpoint_bytes, checkpointed_length),
             blobs,
             parking: Parking::default(),
+            timer: CommitTimer::default(),
             domain,
         }
     }
@@ -65,7 +68,7 @@ impl Service {
         if is_behind_others || self.must_wait(wanted, room, env.now) {
             self.parking.push(call, request);
         } else {
-            self.domain.handle(call, request, env.now);
+            timing::charged(&mut self.domain, env, |domain| domain.handle(call, request, env.now));
         }
     }
 
@@ -120,7 +123,7 @@ impl Service {
             .is_some_and(|first| !self.must_wait(self.domain.log_bytes_wanted(first), room, env.now))
             && let Some((call, request)) = self.parking.pop()
         {
-            self.domain.handle(call, request, env.now);
+            timing::charged(&mut self.domain, env, |domain| domain.handle(call, request, env.now));
         }
         self.domain.tick(env.now);
         self.upkeep.checkpoint(&mut self.domain, &mut self.writer, env);
@@ -131,6 +134,7 @@ impl Service {
         let is_reserve_low = self.writer.room() < RESERVE_BYTES / 2;
         self.upkeep.grow(&self.writer, is_awaited, is_reserve_low, &self.account, env);
         self.account.update(&self.domain, self.upkeep.disk_bytes());
+        self.timer.update(&self.domain, env);
         Ok(())
     }
 
@@ -181,6 +185,9 @@ impl Service {
             log_bytes_with_reserve,
         };
         self.domain.set_room(room);
+        if self.domain.is_traced() {
+            self.domain.stamp(timing::stamp(env));
+        }
         room
     }
 }

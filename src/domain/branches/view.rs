@@ -57,6 +57,14 @@ impl View {
         self.intervals.len()
     }
 
+    pub fn read_keys(&self) -> impl Iterator<Item = &Text> {
+        self.reads.keys()
+    }
+
+    pub fn scanned_prefixes(&self) -> impl Iterator<Item = &Text> {
+        self.intervals.iter().map(|interval| &interval.prefix)
+    }
+
     pub fn witness(&self) -> Witness {
         Witness {
             snapshot: Some(self.snapshot),

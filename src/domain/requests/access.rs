@@ -12,7 +12,7 @@ const GRANTS_MAX: usize = 4096;
 const GRANTED_TARGETS_MAX: usize = 65_536;
 
 impl Domain {
-    pub(super) fn require(&self, uid: u32, capability: Capability) -> Result<(), Error> {
+    pub(in crate::domain) fn require(&self, uid: u32, capability: Capability) -> Result<(), Error> {
         let is_granted = |(_, grant): &(u64, Grant)| grant.capabilities.contains(&capability);
         if self.charter().is_administered_by(uid) || self.facts.grants.get(&uid).is_some_and(is_granted) {
             return Ok(());

@@ -74,6 +74,7 @@ impl Domain {
         self.counters.0.branches_wasted += 1;
         self.diffusion.withdraw_branch(serial);
         let branch = self.end_branch(serial, state, decision);
+        self.counters.0.rollback_bytes += branch.draft.log_bytes();
         if let Some(payload) = branch.frozen.filter(|_| branch.standing.is_announced) {
             self.tell_watchers(serial, BranchEventKind::Invalidated, &payload, None);
         }
@@ -82,6 +83,7 @@ impl Domain {
 
     pub(super) fn end_branch(&mut self, serial: u64, state: BranchState, decision: &Decision) -> Branch {
         let (branch, committers) = self.branches.end(serial, state, decision.clone());
+        self.trace_branch_end(serial, &branch, state, decision);
         self.facts.state.unpin(branch.view.snapshot);
         self.blobs.end_branch(serial, self.now);
         self.waits.wake(&Topic::BranchEnd(serial));

@@ -218,6 +218,7 @@ impl Domain {
             let payload = branch.frozen.insert(Arc::new(branch.draft.freeze())).clone();
             (branch.parents.clone(), payload, branch.view.lineage.clone())
         });
+        self.trace_frozen(serial, &payload);
         self.branches.family.join(serial, parents, payload.clone(), lineage);
         self.counters.0.branches_verified += 1;
         Ok(payload)

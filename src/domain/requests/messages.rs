@@ -22,6 +22,7 @@ impl Domain {
     /// Takes up the flows as they are now. It must be told of each change, and returns whether it cared.
     pub fn set_roster(&mut self, roster: Arc<Roster>, now: Now) -> bool {
         let before = std::mem::replace(&mut self.roster, roster);
+        self.trace_roster();
         let is_in_use = self.diffusion.bytes() > 0;
         if is_in_use {
             self.now = now;
@@ -82,9 +83,13 @@ impl Domain {
         }
         let MessageSend { cause, to, phase, body, control: is_control, buffer, ttl_ms, .. } = params;
         let deadline_ms = self.now.after(ttl_ms.unwrap_or(TTL_MS_DEFAULT));
+        let body_bytes = body.as_ref().map_or(0, |body| body.size() as u64);
         let content = Content { to, phase, is_control, body, branch, buffer, deadline_ms };
         self.check_footprint(content.bytes())?;
-        at_once(MessageSent { message: self.diffusion.send(call.connection.0, cause, content)? })
+        let message = self.diffusion.send(call.connection.0, cause, content)?;
+        self.counters.0.messages += 1;
+        self.counters.0.message_bytes += body_bytes;
+        at_once(MessageSent { message })
     }
 
     /// `None` for one whose commit is visible.

@@ -127,6 +127,9 @@ impl Domain {
             R::ReleaseReport(params) => self.report(&call, &params),
             R::ReleaseStatus(params) => self.release_status(&call, &params),
             R::ReleaseHistory(params) => self.release_history(&call, &params),
+            R::TraceStart(params) => self.start_trace(&call, params).and_then(at_once),
+            R::TraceStop(params) => self.stop_trace(&call, &params).and_then(at_once),
+            R::TraceRead(params) => self.read_trace(&call, &params).and_then(|page| self.once_stored(page)),
         };
         self.conclude_call(call, handled);
     }
@@ -205,7 +208,7 @@ impl Domain {
     }
 
     /// For what is never stored, and so counts against the daemon's memory alone.
-    fn check_footprint(&self, bytes: u64) -> Result<(), Error> {
+    pub(super) fn check_footprint(&self, bytes: u64) -> Result<(), Error> {
         if self.footprint_bytes() + bytes <= self.room.footprint_bytes {
             return Ok(());
         }
@@ -215,11 +218,7 @@ impl Domain {
 
     /// Counts a decision, and returns the index that it depends on.
     fn note_decision(&mut self, decision: &Decision) -> u64 {
-        if decision.retry().is_some() {
-            let cause = match decision {
-                Decision::Rejected { reason, .. } => format!("rejected/{reason}").into(),
-                other => other.status().into(),
-            };
+        if let Some(cause) = decision.cause() {
             *self.counters.0.refusals.entry(cause).or_default() += 1;
         }
         match decision {
@@ -236,7 +235,9 @@ impl Domain {
 
     /// Decides an event. Nothing may fail from here on.
     fn append(&mut self, event: Event, branch: u64) -> u64 {
+        let pending_bytes = self.journal.pending_bytes();
         let record = self.journal.append(event, self.now.unix_ms);
+        self.trace_record(&record, branch, self.journal.pending_bytes() - pending_bytes);
         let index = record.index;
         self.facts.apply(record, branch, self.now).expect("an event is checked before it is decided");
         index

@@ -43,7 +43,7 @@ impl Domain {
     }
 
     /// The role and generation of a current fence.
-    pub(super) fn owner_of(&self, fence: &str) -> Result<Option<(Text, u64)>, Decision> {
+    pub(in crate::domain) fn owner_of(&self, fence: &str) -> Result<Option<(Text, u64)>, Decision> {
         let fence = self.current_fence(fence).map_err(|generation| Decision::StaleOwner { generation })?;
         Ok(self.role_of(fence).map(|(_, role)| (role.name.clone(), role.generation)))
     }

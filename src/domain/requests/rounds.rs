@@ -55,6 +55,7 @@ impl Domain {
         let round = Round::new(outcome, entries.clone(), self.now.after(ttl_ms.unwrap_or(TTL_MS_DEFAULT)));
         self.rounds.check_room(round.bytes)?;
         self.check_footprint(round.bytes)?;
+        self.counters.0.rounds += 1;
         at_once(RoundOpened { round: self.rounds.insert(round), snapshot, entries })
     }
 
@@ -78,6 +79,7 @@ impl Domain {
         }
         let now = self.now;
         let position = self.change_round(serial, |round| round.submit(&flow, member, offer, now))?;
+        self.counters.0.candidates += u64::from(position.is_some());
         let outcome = &self.rounds.find(&id)?.1.outcome;
         let candidate = position.map(|position| Box::new(outcome.candidates[position].clone()));
         let after = self.index_shown_by(candidate.as_deref());

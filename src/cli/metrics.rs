@@ -1,0 +1,11 @@
+//! `smpdc metrics`.
+
+use anyhow::Result;
+
+use super::{Global, output};
+use crate::observe::metrics::Reading;
+
+pub fn run(global: &Global) -> Result<()> {
+    let reading = Reading::take(&global.client()?)?;
+    output::show(global, &reading, || reading.clone().into_text())
+}

@@ -1,0 +1,123 @@
+//! A daemon's counters and gauges, and their OpenMetrics text.
+
+use std::fmt;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
+use serde::Serialize;
+
+use crate::client::{self, Client};
+use crate::protocol::{BufferTotals, BufferUsage, DomainInfo, FlowInfo, FlowList, Latencies};
+
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// A name, its help, and where its value is.
+type Metric<T> = (&'static str, &'static str, fn(&T) -> u64);
+
+const DOMAIN_COUNTERS: &[Metric<DomainInfo>] = &[
+    ("commits", "Commits", |it| it.counters.commits),
+    ("batches", "Writes to the log", |it| it.counters.batches),
+    ("log_bytes", "Records written to the log", |it| it.counters.log_bytes),
+    ("checkpoints", "Checkpoints begun", |it| it.counters.checkpoints),
+    ("branches_started", "Branches begun", |it| it.counters.branches_started),
+    ("branches_verified", "Branches frozen", |it| it.counters.branches_verified),
+    ("branches_committed", "Branches committed", |it| it.counters.branches_committed),
+    ("branches_wasted", "Branches that ended without their own commit", |it| it.counters.branches_wasted),
+    ("rollback_bytes", "Writes and effects of wasted branches", |it| it.counters.rollback_bytes),
+    ("messages", "Messages sent", |it| it.counters.messages),
+    ("message_bytes", "Bodies of messages", |it| it.counters.message_bytes),
+    ("rounds", "Rounds opened", |it| it.counters.rounds),
+    ("candidates", "Candidates submitted in time", |it| it.counters.candidates),
+];
+
+const DOMAIN_GAUGES: &[Metric<DomainInfo>] = &[
+    ("available", "1 while the domain is served", |it| it.available.into()),
+    ("index", "The latest index that readers see", |it| it.index),
+    ("keys", "Keys", |it| it.usage.keys),
+    ("decisions", "Decisions whose epoch is not retired", |it| it.usage.decisions),
+    ("outbox_backlog", "Effects that are not acknowledged", |it| it.usage.effects),
+    ("open_branches", "Branches that have not ended", |it| it.usage.branches),
+    ("memory_bytes", "Memory that counts against the domain's quota", |it| it.usage.memory_bytes),
+    ("memory_quota_bytes", "The domain's memory quota", |it| it.usage.memory_bytes_max),
+    ("disk_bytes", "The log and its checkpoint", |it| it.usage.disk_bytes),
+    ("blob_bytes", "Stored blobs", |it| it.usage.blob_bytes),
+];
+
+const DAEMON_GAUGES: &[Metric<Reading>] = &[
+    ("flows", "Registered flows", |it| it.flows.len() as u64),
+    ("flow_cores", "Cores granted to flows", |it| it.flows.iter().map(|flow| flow.cores as u64).sum()),
+    ("buffer_leases", "Leased buffers", |it| it.buffers.leases),
+    ("buffer_host_bytes", "Leased host memory", |it| it.buffers.host_bytes),
+    ("buffer_device_bytes", "Leased GPU memory", |it| it.buffers.device_bytes),
+];
+
+/// As much of a daemon as the client's user may see.
+#[derive(Clone, Debug, Serialize)]
+pub struct Reading {
+    pub domains: Vec<DomainInfo>,
+    pub flows: Vec<FlowInfo>,
+    pub buffers: BufferTotals,
+}
+
+impl Reading {
+    pub fn take(client: &Client) -> Result<Self, client::Error> {
+        let (flows, buffers) = (client.call(FlowList {})?.flows, client.call(BufferUsage {})?);
+        Ok(Self { domains: client.domains()?, flows, buffers })
+    }
+
+    pub fn into_text(self) -> String {
+        let (mut registry, mut output) = (Registry::with_prefix("smpdc"), String::new());
+        registry.register_collector(Box::new(self));
+        text::encode(&mut output, &registry).expect("memory takes any write");
+        output
+    }
+}
+
+/// Labels are names of domains and causes of refusals, and neither has a character that needs escaping.
+impl Collector for Reading {
+    fn encode(&self, mut output: DescriptorEncoder) -> fmt::Result {
+        for (name, help, value) in DAEMON_GAUGES {
+            output
+                .encode_descriptor(name, help, None, MetricType::Gauge)?
+                .encode_gauge(&gauge(value(self)))?;
+        }
+        let labelled = || self.domains.iter().map(|info| ([("domain", info.domain.as_str())], info));
+        for (name, help, value) in DOMAIN_GAUGES {
+            let mut family = output.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            for (labels, info) in labelled() {
+                family.encode_family(&labels)?.encode_gauge(&gauge(value(info)))?;
+            }
+        }
+        for (name, help, value) in DOMAIN_COUNTERS {
+            let mut family = output.encode_descriptor(name, help, None, MetricType::Counter)?;
+            for (labels, info) in labelled() {
+                family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&value(info), None)?;
+            }
+        }
+        let mut family =
+            output.encode_descriptor("refusals", "Refused commits", None, MetricType::Counter)?;
+        for ([domain], info) in labelled() {
+            for (cause, count) in &info.counters.refusals {
+                let labels = [domain, ("cause", cause.as_str())];
+                family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(count, None)?;
+            }
+        }
+        let help = "From a commit's decision to its answer";
+        let mut family = output.encode_descriptor("commit_seconds", help, None, MetricType::Histogram)?;
+        for (labels, info) in labelled() {
+            let Latencies { counts, sum_us } = &info.counters.commit_latency;
+            // The library spells the largest number as `+Inf`.
+            let bound = |n| if n + 1 < counts.len() { Latencies::bound_us(n) as f64 / 1e6 } else { f64::MAX };
+            let buckets: Vec<_> = counts.iter().enumerate().map(|(n, &count)| (bound(n), count)).collect();
+            let (sum, count) = (*sum_us as f64 / 1e6, counts.iter().sum());
+            family.encode_family(&labels)?.encode_histogram::<NoLabelSet>(sum, count, &buckets, None)?;
+        }
+        Ok(())
+    }
+}
+
+fn gauge(value: u64) -> i64 {
+    value.try_into().unwrap_or(i64::MAX)
+}

@@ -1,0 +1,109 @@
+//! `trace.*`. The fields of an event are those of the paper's appendix C.1; `docs/observability.md` explains each.
+
+use serde::{Deserialize, Serialize};
+
+use super::ErrorKind::Invalid;
+use super::limits::{check_label, check_size};
+use super::{CommitKey, Durability, EffectStatus, Error, Text, Validate};
+
+pub const TRACE_BYTES_DEFAULT: u64 = 32 << 20;
+const TRACE_BYTES_MIN: u64 = 1 << 20;
+const TRACE_BYTES_MAX: u64 = 1 << 30;
+
+params! {
+    TraceStart { domain: Text } optional { bytes: Option<u64>, fault_injection_id: Option<Text> };
+    TraceStop { domain: Text } optional { discard: bool };
+    TraceRead { domain: Text } optional { after: u64 };
+}
+
+results! {
+    TraceStarted { trace_id: Text };
+    /// `last` is the sequence number of the newest event, on this page or not.
+    TraceEvents { events: Vec<TraceEvent>, last: u64, recording: bool };
+}
+
+macro_rules! trace_event {
+    ($($field:ident: $type:ty,)*) => {
+        /// What does not apply to an event is left out of it.
+        #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[serde(default)]
+        #[non_exhaustive]
+        pub struct TraceEvent {
+            $(#[serde(skip_serializing_if = "super::params::is_default")] pub $field: $type,)*
+        }
+    };
+}
+
+trace_event! {
+    trace_id: Text,
+    monotonic_trace_sequence: u64,
+    event_name: Text,
+    local_timestamp: u64,
+    clock_domain_id: Text,
+    event_epoch: Option<u64>,
+    topology_generation: u64,
+    flow_id: Option<Text>,
+    worker_id: Option<u32>,
+    physical_core: Option<usize>,
+    owner_generation: Option<u64>,
+    owner_fencing_token_ref: Option<Text>,
+    result_key: Option<Text>,
+    candidate_id: Option<Text>,
+    logical_message_id: Option<u64>,
+    delivery_attempt_id: Option<Text>,
+    speculative_branch_id: Option<Text>,
+    tentative_dependency_ids: Vec<Text>,
+    snapshot_id: Option<u64>,
+    read_set_digest: Option<Text>,
+    predicate_set_digest: Option<Text>,
+    write_set_digest: Option<Text>,
+    commit_domain_id: Text,
+    commit_key: Option<CommitKey>,
+    proposal_digest: Option<Text>,
+    commit_decision: Option<Text>,
+    commit_index: Option<u64>,
+    durability_class: Option<Durability>,
+    gpu_event_id: Option<u64>,
+    buffer_lease_id: Option<Text>,
+    outbox_id: Option<Text>,
+    effect_key: Option<Text>,
+    effect_status: Option<EffectStatus>,
+    cpu_time_ns: Option<u64>,
+    wall_time_ns: Option<u64>,
+    bytes_moved: Option<u64>,
+    log_bytes: Option<u64>,
+    rollback_bytes: Option<u64>,
+    rejection_class: Option<Text>,
+    fault_injection_id: Option<Text>,
+    correctness_witness_ref: Option<Text>,
+}
+
+/// The events that are not requests. A request's event has the name of its method.
+impl TraceEvent {
+    pub const DECIDED: &str = "decided";
+    pub const STORED: &str = "stored";
+    pub const BRANCH_VERIFIED: &str = "branch_verified";
+    pub const BRANCH_ENDED: &str = "branch_ended";
+    pub const EFFECT_CHANGED: &str = "effect_changed";
+    pub const MESSAGE_DELIVERED: &str = "message_delivered";
+    pub const DEVICE_COMPLETED: &str = "device_completed";
+
+    pub fn named(name: &str) -> Self {
+        Self { event_name: name.into(), ..Self::default() }
+    }
+}
+
+impl Validate for TraceStart {
+    fn validate(&self) -> Result<(), Error> {
+        let bytes = self.bytes.unwrap_or(TRACE_BYTES_DEFAULT);
+        if bytes < TRACE_BYTES_MIN {
+            return Err(Invalid.because(format_args!("bytes must be at least {TRACE_BYTES_MIN}")));
+        }
+        check_size("bytes", bytes, TRACE_BYTES_MAX, "bytes")?;
+        self.fault_injection_id.iter().try_for_each(|id| check_label("fault_injection_id", id))
+    }
+}
+
+impl Validate for TraceStop {}
+
+impl Validate for TraceRead {}
