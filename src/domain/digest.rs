@@ -3,7 +3,6 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
 
 use crate::protocol::{CommitKey, Text, Value};
 
@@ -52,12 +51,14 @@ impl fmt::Debug for Digest {
 }
 
 /// The input of a digest. Every part has a fixed or a stated length, so no two inputs read alike.
-pub struct Transcript(SmallVec<[u8; 512]>);
+pub struct Transcript(Vec<u8>);
 
 impl Transcript {
     /// Each kind of digest has its own `purpose`.
     pub fn new(purpose: u8) -> Self {
-        Self(SmallVec::from_slice(&[purpose]))
+        let mut bytes = Vec::with_capacity(512);
+        bytes.push(purpose);
+        Self(bytes)
     }
 
     pub fn tag(&mut self, tag: u8) -> &mut Self {

@@ -30,7 +30,7 @@ pub use facts::{Facts, Image, Marks};
 pub use journal::Batch;
 pub use record::{Malformed, Record, Tie};
 pub use requests::{Attachment, Errand, commit_across};
-pub use trace::Stamp;
+pub use trace::Moment;
 
 use std::sync::Arc;
 
@@ -315,7 +315,7 @@ impl Domain {
         self.published = visible;
         if self.waits.watches_state() {
             for change in self.facts.history.since(before).take_while(|change| change.index <= visible) {
-                self.waits.wake_state_watchers(&change.key, before);
+                self.waits.wake_state_watchers(change.key, before);
             }
         }
         self.facts.state.publish(visible);

@@ -1,4 +1,4 @@
-//! The clocks that the core does not own: how long commits take, and the stamps of a trace.
+//! The clocks that the core does not own: how long commits take, and the moments of a trace.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use nix::time::ClockId;
 
 use super::env::Env;
-use crate::domain::{Domain, Stamp};
+use crate::domain::{Domain, Moment};
 use crate::protocol::Latencies;
 
 /// From the turn in which a commit is decided to the turn in which it is answered. It costs nothing for each commit.
@@ -32,8 +32,8 @@ impl CommitTimer {
     }
 }
 
-pub fn stamp(env: &Env) -> Stamp {
-    Stamp { nanoseconds: read(ClockId::CLOCK_MONOTONIC), cpu: env.shared.status.shards[env.shard].cpu }
+pub fn moment(env: &Env) -> Moment {
+    Moment { nanoseconds: read(ClockId::CLOCK_MONOTONIC), cpu: env.shared.status.shards[env.shard].cpu }
 }
 
 /// Runs one request. While the domain is traced, it is told what that cost.
@@ -41,7 +41,7 @@ pub fn charged(domain: &mut Domain, env: &Env, handle: impl FnOnce(&mut Domain))
     let before = domain.is_traced().then(|| read(ClockId::CLOCK_THREAD_CPUTIME_ID));
     handle(domain);
     if let Some(before) = before {
-        domain.charge_request(read(ClockId::CLOCK_THREAD_CPUTIME_ID) - before, stamp(env));
+        domain.charge_request(read(ClockId::CLOCK_THREAD_CPUTIME_ID) - before, moment(env));
     }
 }
 

@@ -1,4 +1,7 @@
 //! Recent changes in commit order, for watchers and for range guards.
+//!
+//! Small values are copied into pages. Sharing them would keep each alive until it had left every cache, and the
+//! allocator would then hand that cold memory to the next commit.
 
 use std::collections::VecDeque;
 
@@ -7,26 +10,104 @@ use crate::protocol::{Text, Value};
 
 const AGE_MS_MAX: u64 = 60_000;
 const BYTES_MAX: u64 = 64 << 20;
-/// An idle domain wakes to forget this often at most.
-const FORGET_SLACK_MS: u64 = 5_000;
+/// Changes are forgotten a page at a time.
+const PAGE_BYTES: u64 = 64 << 10;
+const COPIED_BYTES_MAX: usize = 512;
+/// At least what a change takes beyond its key and value.
+const CHANGE_BYTES: u64 = 72;
 
-#[derive(Clone, Debug, Hash)]
-pub struct Change {
+#[derive(Clone, Copy)]
+pub struct Change<'a> {
     pub index: u64,
-    pub key: Text,
-    pub value: Option<Value>,
-    monotonic_ms: u64,
+    pub key: &'a str,
+    page: &'a Page,
+    value: Place,
 }
 
-impl Change {
-    fn bytes(&self) -> u64 {
-        (size_of::<Self>() + self.key.len() + self.value.as_ref().map_or(0, Value::size)) as u64
+impl Change<'_> {
+    /// `None` for a delete.
+    pub fn value(&self) -> Option<Value> {
+        match self.value {
+            Place::Deleted => None,
+            Place::Text(span) => Some(self.page.text[span.range()].into()),
+            Place::Bytes(span) => Some(self.page.bytes[span.range()].into()),
+            Place::Shared(position) => Some(self.page.shared[position].clone()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Hash)]
+struct Span(u32, u32);
+
+impl Span {
+    /// Of the last `length` bytes before `end`.
+    fn before(end: usize, length: usize) -> Self {
+        let [start, end] = [end - length, end].map(|at| u32::try_from(at).expect("a page is small"));
+        Self(start, end)
+    }
+
+    fn range(self) -> std::ops::Range<usize> {
+        self.0 as usize..self.1 as usize
+    }
+}
+
+#[derive(Clone, Copy, Debug, Hash)]
+enum Place {
+    Deleted,
+    Text(Span),
+    Bytes(Span),
+    Shared(usize),
+}
+
+#[derive(Clone, Debug, Default, Hash)]
+struct Page {
+    /// Each one's index, key and value.
+    changes: Vec<(u64, Span, Place)>,
+    text: String,
+    bytes: Vec<u8>,
+    shared: Vec<Value>,
+    /// Of its newest change.
+    last_index: u64,
+    monotonic_ms: u64,
+    counted_bytes: u64,
+}
+
+impl Page {
+    fn copy_text(&mut self, text: &str) -> Span {
+        self.text.push_str(text);
+        Span::before(self.text.len(), text.len())
+    }
+
+    fn keep(&mut self, value: Option<&Value>) -> Place {
+        match value {
+            None => Place::Deleted,
+            Some(Value::Text(text)) if text.len() <= COPIED_BYTES_MAX => Place::Text(self.copy_text(text)),
+            Some(Value::Bytes(bytes)) if bytes.len() <= COPIED_BYTES_MAX => {
+                self.bytes.extend_from_slice(bytes);
+                Place::Bytes(Span::before(self.bytes.len(), bytes.len()))
+            }
+            Some(value) => {
+                self.shared.push(value.clone());
+                Place::Shared(self.shared.len() - 1)
+            }
+        }
+    }
+
+    /// An empty page with room for changes like these.
+    fn successor(&self) -> Self {
+        let room = |length: usize| length + length / 16;
+        Self {
+            changes: Vec::with_capacity(room(self.changes.len())),
+            text: String::with_capacity(room(self.text.len())),
+            bytes: Vec::with_capacity(room(self.bytes.len())),
+            ..Self::default()
+        }
     }
 }
 
 #[derive(Clone, Debug, Hash)]
 pub struct History {
-    changes: VecDeque<Change>,
+    pages: VecDeque<Page>,
     /// Every change above this index is here.
     floor: u64,
     /// The floor at the domain's creation.
@@ -36,7 +117,7 @@ pub struct History {
 
 impl History {
     pub fn new(origin: u64) -> Self {
-        Self { changes: VecDeque::new(), floor: origin, origin, bytes: 0 }
+        Self { pages: VecDeque::new(), floor: origin, origin, bytes: 0 }
     }
 
     pub fn floor(&self) -> u64 {
@@ -52,14 +133,31 @@ impl History {
         index >= self.floor || (index == 0 && self.floor == self.origin)
     }
 
-    pub fn since(&self, index: u64) -> impl Iterator<Item = &Change> {
-        self.changes.range(self.changes.partition_point(|change| change.index <= index)..)
+    pub fn since(&self, index: u64) -> impl Iterator<Item = Change<'_>> {
+        self.pages.range(self.pages.partition_point(|page| page.last_index <= index)..).flat_map(
+            move |page| {
+                let later = &page.changes[page.changes.partition_point(|change| change.0 <= index)..];
+                later.iter().map(move |&(index, key, value)| Change {
+                    index,
+                    key: &page.text[key.range()],
+                    page,
+                    value,
+                })
+            },
+        )
     }
 
-    pub(super) fn push(&mut self, index: u64, key: Text, value: Option<Value>, now: Now) {
-        let change = Change { index, key, value, monotonic_ms: now.monotonic_ms };
-        self.bytes += change.bytes();
-        self.changes.push_back(change);
+    pub(super) fn push(&mut self, index: u64, key: &Text, value: Option<&Value>, now: Now) {
+        if self.pages.back().is_none_or(|last| last.counted_bytes >= PAGE_BYTES) {
+            self.pages.push_back(self.pages.back().map(Page::successor).unwrap_or_default());
+        }
+        let page = self.pages.back_mut().expect("a page has room");
+        let change = (index, page.copy_text(key), page.keep(value));
+        page.changes.push(change);
+        (page.last_index, page.monotonic_ms) = (index, now.monotonic_ms);
+        let bytes = CHANGE_BYTES + (key.len() + value.map_or(0, Value::size)) as u64;
+        page.counted_bytes += bytes;
+        self.bytes += bytes;
     }
 
     pub fn restart_at(&mut self, floor: u64) {
@@ -68,27 +166,23 @@ impl History {
 
     /// Gives what was replayed its full time again, for the watchers that a restart cut off.
     pub fn restamp(&mut self, now: Now) {
-        self.changes.iter_mut().for_each(|change| change.monotonic_ms = now.monotonic_ms);
+        self.pages.iter_mut().for_each(|page| page.monotonic_ms = now.monotonic_ms);
     }
 
     pub(super) fn forget(&mut self, visible: u64, now: Now) {
-        while let Some(oldest) = self.changes.front().filter(|oldest| oldest.index <= visible) {
-            let is_due = self.bytes > BYTES_MAX || oldest.monotonic_ms + AGE_MS_MAX < now.monotonic_ms;
-            // The rest of a commit goes with its first change.
-            if !is_due && oldest.index > self.floor {
-                break;
-            }
-            self.floor = oldest.index;
-            self.bytes -= oldest.bytes();
-            self.changes.pop_front();
-        }
-        if self.changes.capacity() > 1024 + 4 * self.changes.len() {
-            self.changes.shrink_to(2 * self.changes.len());
+        while let Some(oldest) = self.pages.pop_front_if(|oldest| {
+            let is_spare = self.bytes - oldest.counted_bytes >= BYTES_MAX;
+            oldest.last_index <= visible && (is_spare || oldest.monotonic_ms + AGE_MS_MAX < now.monotonic_ms)
+        }) {
+            self.floor = oldest.last_index;
+            self.bytes -= oldest.counted_bytes;
         }
     }
 
     pub fn next_deadline_ms(&self, visible: u64) -> Option<u64> {
-        let oldest = self.changes.front().filter(|oldest| oldest.index <= visible)?;
-        Some(oldest.monotonic_ms + AGE_MS_MAX + FORGET_SLACK_MS)
+        /// An idle domain wakes to forget this often at most.
+        const SLACK_MS: u64 = 5_000;
+        let oldest = self.pages.front().filter(|oldest| oldest.last_index <= visible)?;
+        Some(oldest.monotonic_ms + AGE_MS_MAX + SLACK_MS)
     }
 }

@@ -7,9 +7,9 @@ use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 use super::bounds::{COUNT_MAX, at_most, check_delay, check_role};
+use super::cells::Sorted;
 use super::evidence::{Place, Sealed};
 use super::ledger::{Entry, Page, index_of};
-use super::state::Cell;
 use super::{Facts, NO_BRANCH, Outbox, Phase, Roles, Unsettled};
 use crate::domain::Digest;
 use crate::domain::record::{EffectId, Grant, Malformed, Role, append_item, items};
@@ -46,7 +46,7 @@ pub struct Image {
     roles: Roles,
     grants: BTreeMap<u32, (u64, Grant)>,
     retired: OrdMap<Text, u64>,
-    cells: OrdMap<Text, Cell>,
+    cells: Sorted,
     epochs: Vec<(Text, u64, Vec<Arc<Page>>)>,
     outbox: Outbox,
     evidence: OrdMap<Place, Sealed>,
@@ -96,7 +96,7 @@ impl Image {
             self.retired.iter().map(|(namespace, through)| Part::Retired(namespace.clone(), *through));
         let cells = self.cells.iter();
         let keys = cells
-            .filter_map(|(key, cell)| Some(Part::Key(key.clone(), cell.touch.index, cell.value.clone()?)));
+            .filter_map(|(_, cell)| Some(Part::Key(cell.key.clone(), cell.touch.index, cell.value.clone()?)));
         let decisions = self.epochs.iter().flat_map(|(namespace, epoch, pages)| {
             let total = pages.iter().map(|page| page.entries.len()).sum();
             pages.iter().map(move |page| Part::Decisions {
@@ -129,7 +129,7 @@ impl Facts {
             roles: self.roles.clone(),
             grants: self.grants.clone(),
             retired: self.ledger.retired.clone(),
-            cells: if is_stored { self.state.cells() } else { OrdMap::new() },
+            cells: if is_stored { self.state.cells() } else { Sorted::default() },
             epochs: if is_stored { self.ledger.pages() } else { Vec::new() },
             outbox: self.outbox.clone(),
             evidence: if is_stored { self.evidence.outcomes.clone() } else { OrdMap::new() },

@@ -1,6 +1,7 @@
 //! All that a domain's records build. [`Facts::apply`] is the one function that changes it.
 
 mod bounds;
+mod cells;
 mod evidence;
 mod history;
 mod image;
@@ -158,7 +159,7 @@ impl Facts {
                     self.evidence.insert((ruling.namespace, ruling.epoch, ruling.key_digest), sealed);
                 }
                 for (key, value) in writes {
-                    self.history.push(index, key.clone(), value.clone(), now);
+                    self.history.push(index, &key, value.as_ref(), now);
                     self.invariants.update(&self.state, &key, value.as_ref());
                     self.state.write(key, value, index, branch);
                 }
@@ -193,7 +194,7 @@ impl Facts {
             if value.is_none() {
                 self.state.bury(key.clone(), index, NO_BRANCH);
             }
-            self.history.push(index, key, value, Now::default());
+            self.history.push(index, &key, value.as_ref(), Now::default());
         }
     }
 
@@ -219,9 +220,9 @@ impl Facts {
                 return Some(key.clone());
             }
             if let Some(changes) = &mut changes {
-                let key = &changes.next()?.key;
+                let key = changes.next()?.key;
                 if interval.contains(key) && !excused(key) {
-                    return Some(key.clone());
+                    return Some(key.into());
                 }
             }
         }

@@ -5,33 +5,21 @@ use std::hash::{Hash, Hasher};
 use std::ops::Bound;
 
 use hashbrown::HashMap;
-use imbl::OrdMap;
+use hashbrown::hash_map::Entry;
 
+use super::cells::{Cell, Cells, Slot, Sorted, Touch};
 use super::mentions::Mentions;
 use crate::protocol::{Text, Value};
 
 /// In place of a branch's serial, for a write by a proposal or from before this start.
 pub const NO_BRANCH: u64 = 0;
 
-/// What a key costs beyond its text and value: its share of a half-full tree node, and two allocations.
-const ENTRY_OVERHEAD_BYTES: u64 = 160;
+/// What a key costs beyond its text and value: its cell, its share of a half-full tree node and of a table, and two
+/// allocations.
+const ENTRY_OVERHEAD_BYTES: u64 = 200;
 
 pub fn entry_bytes(key: &str, value: Option<&Value>) -> u64 {
     (key.len() + value.map_or(0, Value::size)) as u64 + ENTRY_OVERHEAD_BYTES
-}
-
-/// A write or a delete: when, and by which branch.
-#[derive(Clone, Copy, Debug, Default, Hash)]
-pub struct Touch {
-    pub index: u64,
-    pub branch: u64,
-}
-
-#[derive(Clone, Debug, Hash)]
-pub struct Cell {
-    pub touch: Touch,
-    /// `None` while a deleted key still has old versions.
-    pub value: Option<Value>,
 }
 
 /// Current from `index`, and replaced at `until`.
@@ -43,15 +31,15 @@ struct OldVersion {
 }
 
 /// Names an [`OldVersion`].
-#[derive(Clone, Debug, Hash)]
+#[derive(Clone, Debug)]
 struct Replaced {
-    key: Text,
+    slot: Slot,
     index: u64,
     until: u64,
 }
 
 /// A snapshot in use, with the old versions of which it is the newest reader.
-#[derive(Clone, Debug, Default, Hash)]
+#[derive(Clone, Debug, Default)]
 struct Pin {
     readers: usize,
     keeps: Vec<Replaced>,
@@ -85,10 +73,10 @@ impl Interval {
 
 #[derive(Clone, Default)]
 pub struct State {
-    /// The latest decided version of each key. A persistent map, so that a checkpoint's copy costs nothing.
-    cells: OrdMap<Text, Cell>,
+    /// The latest decided version of each key.
+    cells: Cells,
     /// Each key's in index order. Never iterated, so its order decides nothing.
-    old: HashMap<Text, VecDeque<OldVersion>>,
+    old: HashMap<Slot, VecDeque<OldVersion>>,
     /// Old versions that readers of the visible state still see, in the order of `until`.
     unpublished: VecDeque<Replaced>,
     pins: BTreeMap<u64, Pin>,
@@ -103,10 +91,10 @@ pub struct State {
 
 impl Hash for State {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        for (key, cell) in &self.cells {
-            (key, cell, self.old.get(key)).hash(hasher);
-        }
-        (&self.pins, &self.graves).hash(hasher);
+        // Slots depend on the order of events, and what a pin keeps follows from the rest.
+        self.cells.sorted().iter().for_each(|(slot, cell)| (cell, self.old.get(&slot)).hash(hasher));
+        self.pins.iter().for_each(|(index, pin)| (index, pin.readers).hash(hasher));
+        self.graves.hash(hasher);
     }
 }
 
@@ -119,19 +107,23 @@ impl State {
         self.bytes
     }
 
-    pub(super) fn cells(&self) -> OrdMap<Text, Cell> {
-        self.cells.clone()
+    pub fn has_room(&self, keys: usize) -> bool {
+        self.cells.has_room(keys)
+    }
+
+    pub(super) fn cells(&self) -> Sorted {
+        self.cells.sorted().clone()
     }
 
     /// The latest decided version and value, unless the key is absent.
     pub fn latest(&self, key: &str) -> Option<(u64, &Value)> {
-        let cell = self.cells.get(key)?;
+        let (_, cell) = self.cells.get(key)?;
         Some((cell.touch.index, cell.value.as_ref()?))
     }
 
     /// As of `index`, which must be pinned, or visible or later.
     pub fn at(&self, key: &str, index: u64) -> Option<(u64, &Value)> {
-        self.version_at(key, self.cells.get(key)?, index)
+        self.cells.get(key).and_then(|(slot, cell)| self.version_at(slot, cell, index))
     }
 
     pub fn scan<'a>(
@@ -139,40 +131,46 @@ impl State {
         interval: &'a Interval,
         index: u64,
     ) -> impl Iterator<Item = (&'a Text, u64, &'a Value)> {
-        self.cells_in(interval).filter_map(move |(key, cell)| {
-            self.version_at(key, cell, index).map(|(version, value)| (key, version, value))
+        self.cells_in(interval).filter_map(move |(slot, cell)| {
+            self.version_at(slot, cell, index).map(|(version, value)| (&cell.key, version, value))
         })
     }
 
     /// The latest write or delete. A delete is known for as long as a pin or the history lies below it.
     pub fn last_touch(&self, key: &str) -> Touch {
-        let written = self.cells.get(key).filter(|cell| cell.value.is_some()).map(|cell| cell.touch);
+        let written = self.cells.get(key).and_then(|(_, cell)| cell.value.as_ref().map(|_| cell.touch));
         written.or_else(|| self.graves.get(key).copied()).unwrap_or_default()
     }
 
     pub(super) fn touches<'a>(&'a self, interval: &'a Interval) -> impl Iterator<Item = (&'a Text, u64)> {
         let graves =
             self.graves.range::<str, _>(interval.start()).take_while(|(key, _)| interval.reaches(key));
-        let cells = self.cells_in(interval).map(|(key, cell)| (key, &cell.touch));
+        let cells = self.cells_in(interval).map(|(_, cell)| (&cell.key, &cell.touch));
         cells.chain(graves).map(|(key, touch)| (key, touch.index))
     }
 
     pub(super) fn write(&mut self, key: Text, value: Option<Value>, index: u64, branch: u64) {
-        let cell = Cell { touch: Touch { index, branch }, value };
-        let replaced = if let Some(value) = &cell.value {
+        let touch = Touch { index, branch };
+        if let Some(value) = &value {
             self.mentions.add(value);
             self.key_count += 1;
-            self.bytes += entry_bytes(&key, cell.value.as_ref());
-            self.cells.insert(key.clone(), cell)
+            self.bytes += entry_bytes(&key, Some(value));
         } else {
             self.bury(key.clone(), index, branch);
-            self.cells.get_mut(&key).map(|current| std::mem::replace(current, cell))
+        }
+        let Some((slot, _)) = self.cells.get(&key) else {
+            if value.is_some() {
+                self.cells.insert(Cell { key, touch, value });
+            }
+            return;
         };
-        if let Some(Cell { touch, value: Some(value) }) = replaced {
+        let cell = self.cells.cell_mut(slot);
+        let since = std::mem::replace(&mut cell.touch, touch).index;
+        if let Some(value) = std::mem::replace(&mut cell.value, value) {
             self.key_count -= 1;
-            let version = OldVersion { index: touch.index, until: index, value };
-            self.old.entry(key.clone()).or_default().push_back(version);
-            self.unpublished.push_back(Replaced { key, index: touch.index, until: index });
+            let versions = self.old.entry(slot).or_insert_with(|| VecDeque::with_capacity(1));
+            versions.push_back(OldVersion { index: since, until: index, value });
+            self.unpublished.push_back(Replaced { slot, index: since, until: index });
         }
     }
 
@@ -218,31 +216,31 @@ impl State {
         if let Some((_, pin)) = self.pins.range_mut(replaced.index..replaced.until).next_back() {
             return pin.keeps.push(replaced);
         }
-        let Replaced { key, until, .. } = replaced;
-        let versions = self.old.get_mut(&key).expect("each old version is released once");
-        let position = versions.partition_point(|version| version.until < until);
-        let version = versions.remove(position).expect("each old version is released once");
-        self.bytes -= entry_bytes(&key, Some(&version.value));
+        let Replaced { slot, until, .. } = replaced;
+        let Entry::Occupied(mut entry) = self.old.entry(slot) else { unreachable!("it is released once") };
+        let (versions, cell) = (entry.get_mut(), self.cells.sorted().cell(slot));
+        let oldest = versions.pop_front_if(|oldest| oldest.until == until);
+        let version = oldest.or_else(|| versions.remove(versions.partition_point(|it| it.until < until)));
+        let version = version.expect("it is released once");
+        self.bytes -= entry_bytes(&cell.key, Some(&version.value));
         self.mentions.remove(&version.value);
         if versions.is_empty() {
-            self.old.remove(&key);
-            // Only a deleted key's cell is not counted, so most releases need no lookup.
-            let has_deleted_cells = self.cells.len() as u64 > self.key_count;
-            if has_deleted_cells && self.latest(&key).is_none() {
-                self.cells.remove(&key);
+            entry.remove();
+            if cell.value.is_none() {
+                self.cells.remove(slot);
             }
         }
     }
 
-    fn cells_in<'a>(&'a self, interval: &'a Interval) -> impl Iterator<Item = (&'a Text, &'a Cell)> {
-        self.cells.range::<_, str>(interval.start()).take_while(|(key, _)| interval.reaches(key))
+    fn cells_in<'a>(&'a self, interval: &'a Interval) -> impl Iterator<Item = (Slot, &'a Cell)> {
+        self.cells.sorted().range(interval.start()).take_while(|(_, cell)| interval.reaches(&cell.key))
     }
 
-    fn version_at<'a>(&'a self, key: &str, cell: &'a Cell, index: u64) -> Option<(u64, &'a Value)> {
+    fn version_at<'a>(&'a self, slot: Slot, cell: &'a Cell, index: u64) -> Option<(u64, &'a Value)> {
         if cell.touch.index <= index {
             return Some((cell.touch.index, cell.value.as_ref()?));
         }
-        let versions = self.old.get(key)?;
+        let versions = self.old.get(&slot)?;
         let version = versions.get(versions.partition_point(|version| version.until <= index))?;
         (version.index <= index).then_some((version.index, &version.value))
     }
@@ -285,7 +283,10 @@ mod tests {
             let oldest_pin = pins.iter().map(|pin| pin.0).min().unwrap_or(index);
             assert!(state.graves.values().all(|grave| grave.index > oldest_pin));
             assert!(
-                state.cells.iter().all(|(key, cell)| cell.value.is_some() || state.old.contains_key(key))
+                state
+                    .cells()
+                    .iter()
+                    .all(|(slot, cell)| cell.value.is_some() || state.old.contains_key(&slot))
             );
         }
     }

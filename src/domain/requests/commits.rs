@@ -279,9 +279,8 @@ impl Domain {
         evidence_bytes: u64,
         settled_bytes: u64,
     ) -> Result<(), Decision> {
-        if !self.facts.ledger.has_room() {
-            let detail =
-                "the domain holds as many decisions as it can; retire old epochs with `epoch.retire`";
+        if !self.facts.ledger.has_room() || !self.facts.state.has_room(writes.len()) {
+            let detail = "the domain holds as many decisions or keys as it can; retire old epochs with `epoch.retire`, or delete keys";
             return Err(Decision::ResourceDenied { resource: Resource::Memory, detail: detail.into() });
         }
         let written = writes.iter().filter_map(|(key, value)| Some(entry_bytes(key, Some(value.as_ref()?))));

@@ -54,18 +54,15 @@ impl Domain {
         let (mut index, mut changes) = (visible.max(params.after_index), Vec::<Entry>::new());
         let unseen = history.since(params.after_index).take_while(|change| change.index <= visible);
         for change in unseen.filter(|change| change.key.starts_with(&*params.prefix)) {
-            let fits = page.admit_entry(&change.key, change.value.as_ref());
+            let value = change.value();
+            let fits = page.admit_entry(change.key, value.as_ref());
             // A page holds whole commits, and always its first.
             if !fits && changes.first().is_some_and(|first| first.version < change.index) {
                 changes.truncate(changes.partition_point(|entry| entry.version < change.index));
                 index = change.index - 1;
                 break;
             }
-            changes.push(Entry {
-                key: change.key.clone(),
-                value: change.value.clone(),
-                version: change.index,
-            });
+            changes.push(Entry { key: change.key.into(), value, version: change.index });
         }
         if changes.is_empty() && params.wait_ms > 0 {
             return self.wait(Waiting::State(params));

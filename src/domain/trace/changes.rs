@@ -65,12 +65,12 @@ impl Domain {
     }
 
     pub(in crate::domain) fn trace_batch_taken(&mut self) {
-        self.recording().into_iter().for_each(|trace| trace.batch_taken_ns = Some(trace.stamp.nanoseconds));
+        self.recording().into_iter().for_each(|trace| trace.batch_taken_ns = Some(trace.moment.nanoseconds));
     }
 
     pub(in crate::domain) fn trace_batch_stored(&mut self, batch: &Batch) {
         let Some(trace) = self.recording() else { return };
-        let wall_time_ns = trace.batch_taken_ns.take().map(|taken| trace.stamp.nanoseconds - taken);
+        let wall_time_ns = trace.batch_taken_ns.take().map(|taken| trace.moment.nanoseconds - taken);
         trace.record(TraceEvent {
             commit_index: Some(batch.last_index),
             log_bytes: Some(batch.records.len() as u64),

@@ -17,7 +17,7 @@ use ring::Ring;
 
 /// When and where the domain is running.
 #[derive(Clone, Copy, Default)]
-pub struct Stamp {
+pub struct Moment {
     /// `CLOCK_MONOTONIC`.
     pub nanoseconds: u64,
     pub cpu: usize,
@@ -28,7 +28,7 @@ pub struct Trace {
     id: Text,
     ring: Ring,
     is_recording: bool,
-    stamp: Stamp,
+    moment: Moment,
     fault_injection_id: Option<Text>,
     /// How often the flows have changed.
     topology_generation: u64,
@@ -43,8 +43,8 @@ pub struct Trace {
 impl Trace {
     fn record(&mut self, event: TraceEvent) {
         self.ring.push(TraceEvent {
-            local_timestamp: self.stamp.nanoseconds,
-            physical_core: Some(self.stamp.cpu),
+            local_timestamp: self.moment.nanoseconds,
+            physical_core: Some(self.moment.cpu),
             topology_generation: self.topology_generation,
             fault_injection_id: self.fault_injection_id.clone(),
             ..event
@@ -63,8 +63,8 @@ impl Domain {
     }
 
     /// While it is traced, call this before anything that can change the domain.
-    pub fn stamp(&mut self, stamp: Stamp) {
-        self.recording().into_iter().for_each(|trace| trace.stamp = stamp);
+    pub fn set_moment(&mut self, moment: Moment) {
+        self.recording().into_iter().for_each(|trace| trace.moment = moment);
     }
 
     fn recording(&mut self) -> Option<&mut Trace> {
@@ -89,7 +89,7 @@ impl Domain {
             id: trace_id.clone(),
             ring: Ring::new(bytes),
             is_recording: true,
-            stamp: Stamp::default(),
+            moment: Moment::default(),
             fault_injection_id: params.fault_injection_id,
             topology_generation: 0,
             flows: BTreeMap::new(),

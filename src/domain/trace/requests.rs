@@ -1,6 +1,6 @@
 //! One event for each request, from its arrival to its answer. None holds a value, a fence or a claim.
 
-use super::{Stamp, Trace, fence_reference};
+use super::{Moment, Trace, fence_reference};
 use crate::domain::digest::Transcript;
 use crate::domain::payload::Payload;
 use crate::domain::{Call, ConnectionId, Domain};
@@ -17,7 +17,7 @@ impl Domain {
         let Some(trace) = self.recording() else { return };
         let flow = || trace.flows.get(&call.peer.pid).cloned().flatten();
         let event = TraceEvent {
-            local_timestamp: trace.stamp.nanoseconds,
+            local_timestamp: trace.moment.nanoseconds,
             flow_id: event.flow_id.or_else(flow),
             worker_id: Some(call.peer.pid).filter(|&pid| pid > 0),
             delivery_attempt_id: Some(attempt_id(call)),
@@ -38,9 +38,9 @@ impl Domain {
     }
 
     /// Says how long the thread worked on the latest request.
-    pub fn charge_request(&mut self, cpu_time_ns: u64, stamp: Stamp) {
+    pub fn charge_request(&mut self, cpu_time_ns: u64, moment: Moment) {
         let Some(trace) = self.recording() else { return };
-        trace.stamp = stamp;
+        trace.moment = moment;
         if let Some(event) = trace.latest_request.take().and_then(|key| trace.unanswered.get_mut(&key)) {
             event.cpu_time_ns = Some(cpu_time_ns);
         }
@@ -147,7 +147,7 @@ impl Trace {
     }
 
     fn finish_event(&mut self, event: TraceEvent) {
-        let wall_time_ns = Some(self.stamp.nanoseconds.saturating_sub(event.local_timestamp));
+        let wall_time_ns = Some(self.moment.nanoseconds.saturating_sub(event.local_timestamp));
         self.record(TraceEvent { wall_time_ns, ..event });
     }
 }
