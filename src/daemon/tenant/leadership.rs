@@ -9,6 +9,7 @@ use super::account::Account;
 use super::env::Env;
 use super::errands;
 use super::parking::Parking;
+use super::timing::{self, CommitTimer};
 use crate::daemon::mailbox::Responder;
 use crate::domain::{Batch, Call, ConnectionId, Domain, Errand, Facts, Limits, Room};
 use crate::protocol::{Answer, Decision, DomainRequest, Error, Reply};
@@ -21,6 +22,7 @@ pub struct Leadership {
     pub domain: Domain,
     /// May be sent.
     pub ready: Vec<(Call, Answer)>,
+    pub timer: CommitTimer,
     account: Account,
     parking: Parking,
     orders: Sender<Order>,
@@ -40,6 +42,7 @@ impl Leadership {
             account: Account::open(&domain, 0, env),
             domain,
             ready: Vec::new(),
+            timer: CommitTimer::default(),
             parking: Parking::default(),
             orders,
             pressure,
@@ -67,6 +70,7 @@ impl Leadership {
     pub fn confirmed(&mut self, batch: Option<Batch>, env: &Env) {
         self.ready.extend(self.confirming.take().expect("a round is in flight"));
         if let Some(batch) = batch {
+            timing::tell_time(&mut self.domain, env);
             self.domain.stored(batch, env.now);
         }
     }
@@ -88,12 +92,14 @@ impl Leadership {
         {
             self.decide(call, request, env);
         }
+        timing::tell_time(&mut self.domain, env);
         self.domain.tick(env.now);
         self.sort_replies();
         if self.confirming.is_none() {
             self.start_round();
         }
         self.account.update(&self.domain, 0);
+        self.timer.update(&self.domain, env);
         self.domain.next_deadline_ms()
     }
 
@@ -142,7 +148,7 @@ impl Leadership {
     fn decide(&mut self, call: Call, request: DomainRequest, env: &Env) {
         self.domain
             .set_room(Room { footprint_bytes: self.account.footprint_bytes_max(env), ..Room::UNLIMITED });
-        self.domain.handle(call, request, env.now);
+        timing::charged(&mut self.domain, env, |domain| domain.handle(call, request, env.now));
         self.sort_replies();
     }
 

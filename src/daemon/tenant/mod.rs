@@ -205,7 +205,7 @@ impl Tenant {
 
     pub fn judge(&mut self, attachment: &Attachment, buffer: Text, sequence: u64, env: &Env) -> bool {
         let Some(domain) = self.domain() else { return false };
-        domain.stamp(timing::stamp(env));
+        timing::tell_time(domain, env);
         domain.trace_device(attachment, buffer, sequence);
         domain.is_attachment_current(attachment)
     }

@@ -61,7 +61,9 @@ impl Replicated {
     pub fn describe(&self, charter: &Charter, uid: u32) -> Option<DomainInfo> {
         match &self.leadership {
             Some(leadership) => {
-                Some(DomainInfo { leader: self.host.clone(), ..leadership.domain.describe(uid)? })
+                let mut info = leadership.domain.describe(uid)?;
+                info.counters.commit_latency = leadership.timer.latencies.clone();
+                Some(DomainInfo { leader: self.host.clone(), ..info })
             }
             None => charter.is_administered_by(uid).then(|| DomainInfo {
                 leader: self.refusal.leader.clone(),

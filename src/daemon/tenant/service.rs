@@ -185,9 +185,7 @@ impl Service {
             log_bytes_with_reserve,
         };
         self.domain.set_room(room);
-        if self.domain.is_traced() {
-            self.domain.stamp(timing::stamp(env));
-        }
+        timing::tell_time(&mut self.domain, env);
         room
     }
 }

@@ -32,12 +32,20 @@ impl CommitTimer {
     }
 }
 
-pub fn moment(env: &Env) -> Moment {
+/// Call it before anything that can change the domain.
+pub fn tell_time(domain: &mut Domain, env: &Env) {
+    if domain.is_traced() {
+        domain.set_moment(moment(env));
+    }
+}
+
+fn moment(env: &Env) -> Moment {
     Moment { nanoseconds: read(ClockId::CLOCK_MONOTONIC), cpu: env.shared.status.shards[env.shard].cpu }
 }
 
 /// Runs one request. While the domain is traced, it is told what that cost.
 pub fn charged(domain: &mut Domain, env: &Env, handle: impl FnOnce(&mut Domain)) {
+    tell_time(domain, env);
     let before = domain.is_traced().then(|| read(ClockId::CLOCK_THREAD_CPUTIME_ID));
     handle(domain);
     if let Some(before) = before {
