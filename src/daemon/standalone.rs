@@ -69,7 +69,15 @@ impl Standalone {
             upkeep_pool: Pool::feeding(queue.clone()),
             errand_pool: Pool::feeding(queue),
         });
-        let env = Env { engine, shared, config, roster: Arc::default(), shard: 0, now };
+        let env = Env {
+            engine,
+            shared,
+            config,
+            roster: Arc::default(),
+            shard: 0,
+            now,
+            turn_started: std::time::Instant::now(),
+        };
         let mut daemon = Self { env, inbox, jobs, tenants: BTreeMap::new(), answers: Vec::new() };
         store.settle()?;
         store.locations()?.into_iter().try_for_each(|location| daemon.open(location))?;
