@@ -20,7 +20,7 @@ define install_packages
 $(SUDO) apt-get update -q && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(1)
 endef
 
-.PHONY: demo build deb test test-python test-guest lint bench bench-footprint bench-python bench-slow-disk setup setup-peer setup-tests
+.PHONY: demo build deb test test-python test-guest lint bench bench-footprint bench-python bench-slow-disk setup setup-etcd setup-peer setup-tests
 .NOTPARALLEL:
 
 demo: setup
@@ -33,11 +33,11 @@ build: setup
 deb: build
 	packaging/build-deb target/release/smpdc target/deb
 
-test: lint setup-peer
+test: lint setup-peer setup-etcd
 	cargo test --workspace --locked
 	$(TEST_PYTHON)
 
-test-python: setup-tests
+test-python: setup-tests setup-etcd
 	cargo build --locked
 	$(TEST_PYTHON)
 
@@ -56,7 +56,7 @@ lint: setup-tests
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy $(PYTHON_SOURCES)
 
-bench: build setup-peer
+bench: build setup-peer setup-etcd
 	target/release/smpdc bench
 
 bench-footprint: build
@@ -81,6 +81,14 @@ setup-peer:
 ifeq ($(shell command -v valkey-server || command -v redis-server),)
 	$(call install_packages,redis-tools)
 	@mkdir -p target/peers && ln -sf /usr/bin/redis-check-rdb target/peers/redis-server
+endif
+
+# Unpacked, since installing Debian's etcd-server would start a system service.
+setup-etcd:
+ifeq ($(shell command -v etcd || ls target/peers/etcd 2>/dev/null),)
+	@rm -rf target/etcd && mkdir -p target/etcd target/peers
+	cd target/etcd && { apt-get download -q etcd-server || { $(SUDO) apt-get update -q && apt-get download -q etcd-server; }; }
+	dpkg -x target/etcd/etcd-server_*.deb target/etcd && mv target/etcd/usr/bin/etcd target/peers/ && rm -r target/etcd
 endif
 
 # Debian's Python, for Debian's torch: PyPI's brings gigabytes of CUDA libraries.

@@ -148,6 +148,7 @@ class Domain(_Facade[_domain.Domain], core=_domain.Domain):
     pin = _blocks(_domain.Domain.pin)
     unpin = _blocks(_domain.Domain.unpin)
     grant = _blocks(_domain.Domain.grant)
+    leader = _blocks(_domain.Domain.leader)
     destroy = _blocks(_domain.Domain.destroy)
     call = _blocks(_domain.Domain.call)
 

@@ -12,7 +12,7 @@ from ._branch import Branch
 from ._buffers import Buffer, Mapped
 from ._chain import BACKLOG, DEPTH, Chain, Event
 from ._checkpoints import Checkpoints
-from ._errors import AlreadyExists, BadState, Error, from_decision
+from ._errors import AlreadyExists, BadState, Error, Unavailable, from_decision
 from ._link import Fields, Runtime
 from ._queue import Queue
 from ._results import Blob, CommitKey, Committed, Earlier, Entry, Flow, Invariant, Receipt, Tentative
@@ -28,6 +28,17 @@ Durability = Literal["volatile", "process_recoverable", "crash_durable", "replic
 Isolation = Literal["serializable", "snapshot", "per_key", "local_atomic", "linearizable"]
 Capability = Literal["compute", "reconcile", "propose", "commit", "deliver"]
 KeyStatus = Literal["committed", "aborted", "absent", "expired"]
+
+
+async def _probe(session: Session) -> str | None:
+    """Raises unless the domain is served, or another host leads it, which it then returns."""
+    try:
+        await session.call("state.get", {"domain": session.domain, "keys": []}, awaits_lead=False)
+    except Unavailable as error:
+        if error.leader is None:
+            raise
+        return error.leader
+    return None
 
 
 class Domain:
@@ -65,7 +76,7 @@ class Domain:
                 with suppress(*(() if settings else (AlreadyExists,))):
                     await session.ask("domain.create", **settings)
             else:
-                await session.ask("state.get", keys=[])
+                await _probe(session)
         except BaseException:
             session.close()
             raise
@@ -323,6 +334,18 @@ class Domain:
         """Replaces what another user may do here. `targets` limits the queues that they may work on."""
         targets = None if targets is None else several("targets", targets)
         await self._session.ask("domain.grant", uid=uid, capabilities=capabilities, targets=targets)
+
+    async def leader(self) -> str | None:
+        """The host that leads this replicated domain. None while none is known, and for a local domain."""
+        page: Fields = {"domains": [{"domain": None}], "more": True}
+        while page["more"]:
+            page = await self._session.call("domain.list", {"after": page["domains"][-1]["domain"]})
+            for info in page["domains"]:
+                if info["domain"] == self.name:
+                    host: str | None = info.get("leader")
+                    return host
+        # A daemon that only follows lists a domain for its creator alone.
+        return await _probe(self._session)
 
     async def destroy(self) -> None:
         """Deletes the domain and all that is in it."""

@@ -10,13 +10,18 @@ class Error(Exception):
 
 
 class Unavailable(Error):
-    """The daemon cannot be reached, or the domain is still recovering."""
+    """The daemon cannot be reached, or the domain is still recovering, or another host leads it."""
+
+    leader: str | None = None
+    """The host that leads the replicated domain, if that is why."""
 
 
 class InDoubt(Error):
     """A commit was sent and no decision came back. It may be committed: send it again under `key`."""
 
     key: CommitKey
+    leader: str | None = None
+    """The host to send it from, if another leads the replicated domain now."""
 
 
 class Invalid(Error):
@@ -117,7 +122,10 @@ _REFUSALS: dict[str, tuple[type[NotCommitted], str]] = {
 
 
 def from_reply(error: dict[str, Any]) -> Error:
-    return _KINDS.get(error["data"]["kind"], Error)(error["message"])
+    refusal = _KINDS.get(error["data"]["kind"], Error)(error["message"])
+    if isinstance(refusal, Unavailable):
+        refusal.leader = error["data"].get("leader")
+    return refusal
 
 
 def from_decision(key: CommitKey, decision: dict[str, Any]) -> Error:
@@ -135,5 +143,5 @@ def from_decision(key: CommitKey, decision: dict[str, Any]) -> Error:
 
 def in_doubt(key: CommitKey, cause: object) -> InDoubt:
     error = InDoubt(f"commit {key.op!r} may or may not be committed; retry only under the same key: {cause}")
-    error.key = key
+    error.key, error.leader = key, getattr(cause, "leader", None)
     return error

@@ -10,6 +10,7 @@ from ._session import POLL_MS, Session
 from ._values import milliseconds
 
 _RELEASE_PATIENCE_SECONDS = 1.0
+_STANDBY_PAUSE_SECONDS = 0.1
 
 
 class Role:
@@ -68,13 +69,16 @@ async def acquire(parent: Session, name: str, ttl: float, timeout: float | None,
     session = parent.child()
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     try:
+        asked = {"domain": session.domain, "role": name, "ttl_ms": milliseconds(ttl), "takeover": takeover}
         while True:
             wait_ms = milliseconds(min(deadline - time.monotonic(), POLL_MS / 1000))
             try:
-                acquired = await session.ask(
-                    "owner.acquire", role=name, ttl_ms=milliseconds(ttl), takeover=takeover, wait_ms=wait_ms
-                )
+                acquired = await session.call("owner.acquire", {**asked, "wait_ms": wait_ms}, awaits_lead=False)
                 break
+            except Unavailable as error:
+                if error.leader is None or time.monotonic() >= deadline:
+                    raise
+                await session.runtime.sleep(_STANDBY_PAUSE_SECONDS)
             except Held:
                 if time.monotonic() >= deadline:
                     raise Held(

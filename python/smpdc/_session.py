@@ -143,13 +143,15 @@ class Session:
                 "`smpdc serve`, or set SMPDC_SOCKET to the socket of one that runs"
             ) from None
 
-    async def call(self, method: str, params: Fields) -> Fields:
-        """For a request that does no harm if it runs twice."""
+    async def call(self, method: str, params: Fields, *, awaits_lead: bool = True) -> Fields:
+        """For a request that does no harm if it runs twice. It `awaits_lead` of a domain that another host leads."""
         backoff = Backoff(self)
         while True:
             try:
                 return await self.link().send(method, params).get()
             except Unavailable as error:
+                if error.leader is not None and not awaits_lead:
+                    raise
                 await backoff.after_outage(error)
 
     async def ask(self, method: str, **params: object) -> Fields:

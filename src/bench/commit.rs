@@ -10,9 +10,9 @@ use super::servers::Server;
 use super::{Findings, Rig, floor};
 use crate::client::{Encoding, Owner, Settings};
 
-const CONNECTIONS_MAX: usize = 16;
+pub(super) const CONNECTIONS_MAX: usize = 16;
 pub(super) const PIPELINED: Shape = Shape(CONNECTIONS_MAX, 32);
-const SHAPES: [Shape; 3] = [Shape(1, 1), Shape(CONNECTIONS_MAX, 1), PIPELINED];
+pub(super) const SHAPES: [Shape; 3] = [Shape(1, 1), Shape(CONNECTIONS_MAX, 1), PIPELINED];
 
 pub(super) fn run(rig: &Rig) -> Result<Findings> {
     // Each encoding has a daemon to itself, so that both domains sit on the first shard, like the peer.

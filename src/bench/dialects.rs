@@ -24,11 +24,11 @@ const VERSION: u32 = 4_000_000_003;
 pub(super) const ID: u32 = 4_000_000_004;
 const DIGITS: usize = 10;
 
-fn keys_of(lane: u32) -> [String; 2] {
+pub(super) fn keys_of(lane: u32) -> [String; 2] {
     ["a", "b"].map(|side| format!("{side}{lane:010}"))
 }
 
-fn value_of(op: u32) -> String {
+pub(super) fn value_of(op: u32) -> String {
     format!("{op:010}{}", "v".repeat(VALUE_BYTES - DIGITS))
 }
 
@@ -253,7 +253,7 @@ impl Load<Resp> {
     }
 }
 
-fn check_count(stored: u64, acknowledged: u64) -> Result<()> {
+pub(super) fn check_count(stored: u64, acknowledged: u64) -> Result<()> {
     ensure!(stored == acknowledged, "{acknowledged} commits were acknowledged, and {stored} are stored");
     Ok(())
 }

@@ -8,11 +8,14 @@ mod chain;
 mod commit;
 mod dialects;
 mod effects;
+pub mod etcd;
+mod etcd_dialect;
 mod floor;
 pub mod http;
 mod load;
 mod measure;
 mod message;
+mod replicated;
 mod rig;
 mod round;
 mod servers;
@@ -44,6 +47,7 @@ pub const SUITES: &[Suite] = &[
     Suite { name: "blob", unit: "GiB, or commits", run: blob::run },
     Suite { name: "round", unit: "reconciled commits", run: round::run },
     Suite { name: "message", unit: "messages, or commits", run: message::run },
+    Suite { name: "replicated", unit: "guarded commits", run: replicated::run },
 ];
 
 /// What the user chose.

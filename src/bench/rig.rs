@@ -11,7 +11,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use tempfile::TempDir;
 use topology::Machine;
 
-use super::servers::Server;
+use super::servers::{Server, installed};
 use super::{Plan, Setting};
 
 pub struct Rig {
@@ -80,9 +80,6 @@ impl Rig {
 
     /// Valkey or else Redis, flushing every write, if one is installed.
     pub(super) fn peer(&self) -> Result<Option<Server>> {
-        let search_path = std::env::var_os("PATH").unwrap_or_default();
-        let installed =
-            |name| std::env::split_paths(&search_path).map(|it| it.join(name)).find(|it| it.is_file());
         let program: Option<PathBuf> = ["valkey-server", "redis-server"].into_iter().find_map(installed);
         program.map(|program| Server::valkey(&program, self.directory(), self.setting.server_cpu)).transpose()
     }

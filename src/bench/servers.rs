@@ -88,7 +88,7 @@ impl Server {
         Ok(Client::connect_with(Options::new().socket(&self.socket).patience(Duration::ZERO))?)
     }
 
-    fn kill(&mut self) {
+    pub fn kill(&mut self) {
         if let Some(mut process) = self.process.take() {
             let _ = process.kill().and_then(|()| process.wait());
         }
@@ -99,6 +99,12 @@ impl Drop for Server {
     fn drop(&mut self) {
         self.kill();
     }
+}
+
+pub(super) fn installed(name: &str) -> Option<PathBuf> {
+    let search_path = std::env::var_os("PATH")?;
+    let found = std::env::split_paths(&search_path).map(|it| it.join(name)).find(|it| it.is_file())?;
+    std::path::absolute(found).ok()
 }
 
 fn answers_ping(socket: &Path) -> bool {

@@ -112,7 +112,7 @@ impl Span {
         Self(key.into(), format!("{key}\0"))
     }
 
-    fn to_json(&self) -> Json {
+    pub fn to_json(&self) -> Json {
         json!({"key": base64(&self.0), "range_end": base64(&self.1)})
     }
 }

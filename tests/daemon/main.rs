@@ -34,6 +34,7 @@ mod owners;
 mod quotas;
 mod receiver;
 mod recovery;
+mod replication;
 mod rounds;
 mod salvage;
 mod service;
