@@ -4,10 +4,10 @@
 RUST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 BUILD_PACKAGES := build-essential ca-certificates curl libhwloc-dev libudev-dev pkg-config
 DISK_PACKAGES := e2fsprogs libfuse3-dev mount python3 xfsprogs
-TEST_PACKAGES := $(DISK_PACKAGES) openssl procps python3-numpy python3-torch python3-venv strace util-linux
+TEST_PACKAGES := $(DISK_PACKAGES) openssh-client openssl procps python3-numpy python3-torch python3-venv strace util-linux
 GUEST_PACKAGES := e2fsprogs python3 util-linux
 PYTHON_TOOLS := mypy==2.5.0 pytest==9.2.0 ruff==0.17.8 safetensors
-PYTHON_SOURCES := $(wildcard tests/powercut benches/*.py examples/*.py) python/smpdc python/benchmarks
+PYTHON_SOURCES := $(wildcard tests/powercut benches/*.py examples/*.py examples/*/*.py) python/smpdc python/benchmarks
 
 VENV := target/venv
 # The tests and examples run on the installed wheel.
@@ -20,12 +20,20 @@ define install_packages
 $(SUDO) apt-get update -q && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(1)
 endef
 
-.PHONY: demo build deb test test-python test-guest lint bench bench-footprint bench-python bench-slow-disk setup setup-etcd setup-peer setup-tests
+.PHONY: demo example-cards build deb test test-python test-guest lint bench bench-footprint bench-python bench-slow-disk setup setup-etcd setup-peer setup-tests
 .NOTPARALLEL:
 
 demo: setup
 	cargo build --release --locked --bin smpdc --example demo
 	target/release/examples/demo target/release/smpdc
+
+# It downloads a model of 90 MB from Hugging Face.
+example-cards: setup
+	$(call install_packages,openssh-client python3-venv)
+	cargo build --locked
+	@test -d target/example || python3 -m venv target/example
+	@target/example/bin/pip install --quiet --disable-pip-version-check huggingface_hub numpy onnxruntime tokenizers ./python
+	SMPDC_BIN=target/debug/smpdc target/example/bin/python examples/embedder/release.py
 
 build: setup
 	cargo build --release --locked

@@ -2,6 +2,7 @@
 
 from ._blocking import Branch, Checkpoints, Domain, Queue, Stream, open
 from ._buffers import Buffer, Mapped
+from ._cards import Release
 from ._chain import Event
 from ._errors import (
     AlreadyExists,
@@ -79,6 +80,7 @@ __all__ = [
     "Queue",
     "Receipt",
     "Rejected",
+    "Release",
     "ResourceDenied",
     "Role",
     "StaleOwner",

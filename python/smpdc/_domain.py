@@ -7,9 +7,10 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Literal, Self, TypeVar, overload
 
-from . import _buffers, _role
+from . import _buffers, _cards, _role
 from ._branch import Branch
 from ._buffers import Buffer, Mapped
+from ._cards import Release
 from ._chain import BACKLOG, DEPTH, Chain, Event
 from ._checkpoints import Checkpoints
 from ._errors import AlreadyExists, BadState, Error, Unavailable, from_decision
@@ -316,19 +317,56 @@ class Domain:
         self,
         flow: str,
         *,
-        cores: int = 1,
+        cores: int | None = None,
         exclusive: bool = False,
         near: str | None = None,
         gpu: str | None = None,
         takeover: bool = False,
+        cards: str | os.PathLike[str] | None = None,
     ) -> Flow:
-        """Gives this process its own cores until it ends, close to the flow `near` or to a `gpu`."""
+        """Gives this process its own `cores`, by default one, until it ends, close to the flow `near` or to a `gpu`.
+
+        `cards` is a folder of signed cards. They give the cores and the GPU, and its commits carry their fingerprint.
+        """
+        texts = None if cards is None else _cards.texts(cards)
         wishes = {"cores": cores, "exclusive": exclusive, "near": near, "gpu": gpu, "takeover": takeover}
-        given = await self._session.call("flow.register", {"flow": flow, **wishes})
-        return Flow(given["flow"], tuple(given["cpus"]), tuple(given["numa_nodes"]), given["shared"])
+        given = await self._session.call("flow.register", {"flow": flow, "cards": texts, **wishes})
+        cpus, nodes, admitted = tuple(given["cpus"]), tuple(given["numa_nodes"]), given.get("cards", {})
+        return Flow(given["flow"], cpus, nodes, given["shared"], admitted.get("fingerprint"), admitted.get("settings", {}))
 
     async def unpin(self, flow: str) -> None:
         await self._session.call("flow.release", {"flow": flow})
+
+    async def report(
+        self,
+        release: str,
+        requests: int,
+        *,
+        errors: int = 0,
+        latencies: Iterable[float] = (),
+        delta_offon: float | None = None,
+        fingerprint: str | None = None,
+    ) -> Release:
+        """Tells a release, once, of the `requests` since the last report, and returns it as it is afterwards.
+
+        It counts if this process's cards, or those of `fingerprint`, are the canary. `latencies` are in seconds.
+        """
+        info = await self._session.ask_as_owner(
+            self._fence(),
+            "release.report",
+            release=release,
+            op=os.urandom(12).hex(),
+            fingerprint=fingerprint,
+            requests=operator.index(requests),
+            errors=operator.index(errors),
+            latencies_ms=_cards.milliseconds(latencies),
+            delta_offon=_cards.finite(delta_offon),
+        )
+        return _cards.release(info)
+
+    async def release(self, name: str) -> Release:
+        """What is in each channel of a release."""
+        return _cards.release(await self._session.ask("release.status", release=name))
 
     async def grant(self, uid: int, *capabilities: Capability, targets: Iterable[str] | None = None) -> None:
         """Replaces what another user may do here. `targets` limits the queues that they may work on."""

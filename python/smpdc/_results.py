@@ -104,12 +104,17 @@ class Job:
 
 @dataclass(frozen=True, slots=True)
 class Flow:
-    """The cores that a process holds. `shared` says that another flow is on one of them."""
+    """The cores that a process holds. `shared` says that another flow is on one of them.
+
+    With cards, it also has their `fingerprint` and the composed `settings`.
+    """
 
     name: str
     cpus: tuple[int, ...]
     numa_nodes: tuple[int, ...]
     shared: bool
+    fingerprint: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict, hash=False)
 
 
 class End(enum.Enum):

@@ -76,9 +76,9 @@ pub use crate::protocol::{
     Capability, Changes, Claimed, CommitInfo, CommitKey, CommitStatus, Commits, ComputeProgress,
     ConflictClass, Counters, Decision, DecisionAcross, DecisionProgress, DomainInfo, Durability, Effect,
     EffectInfo, EffectStatus, EffectsProgress, Enforcement, Entries, Entry, ErrorKind, FlowInfo, Invariant,
-    InvariantKind, IoEngine, IoStatus, Isolation, KeyStatus, Latencies, Memory, ObserverProgress, Outcome, OwnerInfo,
-    Policy, Prefer, PrepareProgress, Progress, Receipt, RejectReason, Resource, Retry, Scanned, ShardStatus,
-    Status, Text, Usage, Value, VerifyProgress, wire::Encoding,
+    InvariantKind, IoEngine, IoStatus, Isolation, KeyStatus, Latencies, Memory, ObserverProgress, Outcome,
+    OwnerInfo, Policy, Prefer, PrepareProgress, Progress, Receipt, RejectReason, Resource, Retry, Scanned,
+    ShardStatus, Status, Text, Usage, Value, VerifyProgress, wire::Encoding,
 };
 #[doc(inline)]
 pub use crate::protocol::{

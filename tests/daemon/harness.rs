@@ -212,13 +212,17 @@ impl Raw {
 
     /// Returns the id to `wait` for.
     pub fn send(&mut self, method: &str, mut params: Json) -> u64 {
-        const FENCED: [&str; 6] = [
+        const FENCED: &[&str] = &[
             "commit.propose",
             "commit.abort",
             "branch.commit",
             "epoch.retire",
             "owner.renew",
             "owner.release",
+            "release.canary",
+            "release.promote",
+            "release.rollback",
+            "release.report",
         ];
         const HOST_WIDE: [&str; 5] = ["daemon.", "domain.list", "flow.", "topology.", "buffer."];
         let domain =

@@ -103,7 +103,6 @@ impl Config {
         let shards = self.shards.map_or(0, NonZeroUsize::get).max(self.shard_cpus.len());
         ensure!(shards <= SHARDS_MAX, "{shards} shards are over the limit of {SHARDS_MAX}");
         ensure!(self.connections > 0, "with `connections = 0` nobody could use the daemon");
-        self.cards.check()?;
         self.targets.iter().try_for_each(|(name, target)| target.check(name))?;
         self.replication.iter().try_for_each(replica::Config::check)?;
         Ok(self)
