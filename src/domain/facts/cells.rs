@@ -58,6 +58,10 @@ impl Sorted {
         &self.trunks[trunk][leaf][cell]
     }
 
+    pub fn last_key(&self) -> Option<&Text> {
+        self.slots.get_max().map(|(key, _)| key)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (Slot, &Cell)> {
         self.range((Bound::Unbounded, Bound::Unbounded))
     }

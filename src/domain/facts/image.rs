@@ -77,7 +77,7 @@ impl Image {
         const PART_BYTES: usize = 16;
         let pages = self.epochs.iter().flat_map(|(_, _, pages)| pages);
         let decisions: usize = pages.map(|page| page.entries.as_flattened().len()).sum();
-        let keys = self.cells.iter().filter_map(|(key, cell)| Some((key, cell.value.as_ref()?)));
+        let keys = self.cells.iter().filter_map(|(_, cell)| Some((&cell.key, cell.value.as_ref()?)));
         let effects =
             self.outbox.after(None).map(|(_, effect)| (&effect.intent.name, &effect.intent.payload));
         let (mut blobs, mut bytes) = (BTreeSet::new(), decisions as u64);

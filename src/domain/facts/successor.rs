@@ -56,12 +56,12 @@ impl Facts {
     }
 
     pub fn last_key(&self) -> Option<Text> {
-        self.state.cells().get_max().map(|(key, _)| key.clone())
+        self.state.cells().last_key().cloned()
     }
 
     /// With `None`, the first of all.
     pub fn key_after(&self, key: Option<&str>) -> Option<Text> {
         let start = key.map_or(Bound::Unbounded, Bound::Excluded);
-        self.state.cells().range::<_, str>((start, Bound::Unbounded)).next().map(|(key, _)| key.clone())
+        self.state.cells().range((start, Bound::Unbounded)).next().map(|(_, cell)| cell.key.clone())
     }
 }
