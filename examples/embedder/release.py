@@ -37,7 +37,8 @@ def write_the_first_cards() -> None:
     (cards / "env.yaml").write_text(smpdc("card env --python python"))
     Path("inputs.jsonl").write_text("".join(json.dumps({"input": text}) + "\n" for text in SENTENCES))
     smpdc("card validate --cards v1")
-    smpdc("card replay --cards v1 --baseline inputs.jsonl --record v1/baseline.jsonl python embed.py v1 replay")
+    recording = "--baseline inputs.jsonl --record v1/baseline.jsonl"
+    smpdc(f"card replay --cards v1 {recording} python embed.py v1 replay")
 
 
 def write_the_second_cards() -> None:
@@ -71,7 +72,7 @@ def main() -> None:
         smpdc("card archive archive-1 --cards v1 --key key")
         smpdc("card verify --cards archive-1 --allowed-signers allowed_signers")
 
-        print("\n# The second cut texts at 16 tokens. The baseline's are shorter, so the replay passes.", flush=True)
+        print("\n# The second cut texts at 16 tokens, which the baseline does not show.", flush=True)
         write_the_second_cards()
         try_as_canary("v2")
         smpdc("card release history search embedder")

@@ -1,6 +1,7 @@
 """The client of smpdc, which commits each result exactly once. Start with `open`, or `smpdc.aio` for asyncio."""
 
-from ._blocking import Branch, Checkpoints, Domain, Queue, Stream, open
+from ._across import Part
+from ._blocking import Branch, Checkpoints, Domain, Queue, Stream, commit_across, open
 from ._buffers import Buffer, Mapped
 from ._cards import Release
 from ._chain import Event
@@ -77,6 +78,7 @@ __all__ = [
     "MissingDependencies",
     "NotCommitted",
     "NotFound",
+    "Part",
     "Queue",
     "Receipt",
     "Rejected",
@@ -88,5 +90,6 @@ __all__ = [
     "Tentative",
     "Unavailable",
     "Withdrawn",
+    "commit_across",
     "open",
 ]

@@ -7,10 +7,10 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iter
 from contextlib import contextmanager
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from . import _branch, _checkpoints, _domain, _queue, _stream
+from . import _across, _branch, _checkpoints, _domain, _queue, _stream
 from ._chain import BACKLOG, DEPTH, Event
 from ._domain import Durability, Isolation
-from ._results import CommitKey, Committed, Earlier, End, Entry, Invariant, Job, Tentative
+from ._results import CommitKey, Committed, Earlier, End, Entry, Invariant, Job, Receipt, Tentative
 from ._role import Role
 from ._threads import Threads, run
 
@@ -137,6 +137,7 @@ class Domain(_Facade[_domain.Domain], core=_domain.Domain):
     entries = _blocks(_domain.Domain.entries)
     scan = _blocks(_domain.Domain.scan)
     commit = _blocks(_domain.Domain.commit)
+    part = _same(_domain.Domain.part)
     race = _blocks(_domain.Domain.race)
     agree = _blocks(_domain.Domain.agree)
     query = _blocks(_domain.Domain.query)
@@ -214,6 +215,13 @@ class Domain(_Facade[_domain.Domain], core=_domain.Domain):
             run(leading.__aexit__(type(error), error, error.__traceback__))
             raise
         run(leading.__aexit__(None, None, None))
+
+
+def commit_across(key: str | CommitKey, *parts: _across.Part) -> dict[str, Receipt]:
+    return run(_across.commit_across(key, *parts))
+
+
+commit_across.__doc__ = _across.commit_across.__doc__
 
 
 def open(

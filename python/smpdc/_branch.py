@@ -17,6 +17,20 @@ Policy = Literal["at_least_once", "query_before_retry", "manual"]
 _TTL_MS = 24 * 3600 * 1000
 
 
+def effect_fields(
+    number: int,
+    target: str,
+    payload: object,
+    name: str | None,
+    policy: Policy,
+    order: str | None,
+    compensates: str | None,
+) -> Fields:
+    """An effect that has no name is named by its `number` in its commit."""
+    effect = {"name": f"{number:04}" if name is None else name, "target": target, "payload": encode(payload)}
+    return {**effect, "policy": policy, "order": order, "compensates": compensates}
+
+
 class Branch:
     """Reads one snapshot, under its parents' uncommitted writes and then its own.
 
@@ -114,9 +128,9 @@ class Branch:
     ) -> None:
         """Queues a job for `target`, a queue or a target of the daemon's, once the commit is durable."""
         self._check_open()
-        name = f"{len(self._effects):04}" if name is None else name
-        effect = {"name": name, "target": target, "payload": encode(payload), "policy": policy}
-        self._effects.append({**effect, "order": order, "compensates": compensates})
+        self._effects.append(
+            effect_fields(len(self._effects), target, payload, name, policy, order, compensates)
+        )
 
     def emit(self, stream: str, item: object) -> None:
         """Appends an item to a stream."""

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, Literal, Self, TypeVar, overload
 
 from . import _buffers, _cards, _role
+from ._across import Part
 from ._branch import Branch
 from ._buffers import Buffer, Mapped
 from ._cards import Release
@@ -40,6 +41,26 @@ async def _probe(session: Session) -> str | None:
             raise
         return error.leader
     return None
+
+
+def _proposal(
+    put: Mapping[str, object] | None,
+    add: Mapping[str, int] | None,
+    delete: Iterable[str] | None,
+    expect: Mapping[str, int] | None,
+    after: Iterable[str | CommitKey] | None,
+) -> Fields:
+    writes = [{"key": name, "value": encode(value)} for name, value in put.items()] if put else []
+    if add:
+        writes += [{"key": name, "add": operator.index(amount)} for name, amount in add.items()]
+    if delete is not None:
+        writes += [{"key": name, "delete": True} for name in several("delete", delete)]
+    proposal: Fields = {"writes": writes}
+    if expect:
+        proposal["reads"] = [{"key": name, "version": version} for name, version in expect.items()]
+    if after is not None:
+        proposal["after"] = [key_fields(commit_key(earlier)) for earlier in several("after", after)]
+    return proposal
 
 
 class Domain:
@@ -145,19 +166,21 @@ class Domain:
 
         With no `key`, each call is an operation of its own.
         """
-        writes = [{"key": name, "value": encode(value)} for name, value in put.items()] if put else []
-        if add:
-            writes += [{"key": name, "add": operator.index(amount)} for name, amount in add.items()]
-        if delete is not None:
-            writes += [{"key": name, "delete": True} for name in several("delete", delete)]
-        proposal: Fields = {"writes": writes}
-        if expect:
-            proposal["reads"] = [{"key": name, "version": version} for name, version in expect.items()]
-        if after is not None:
-            proposal["after"] = [key_fields(commit_key(earlier)) for earlier in several("after", after)]
-        fence = self._fence()
+        proposal, fence = _proposal(put, add, delete, expect, after), self._fence()
         key = await self._session.fresh_key(fence) if key is None else commit_key(key)
         return await self._session.propose(fence, key, proposal)
+
+    def part(
+        self,
+        *,
+        put: Mapping[str, object] | None = None,
+        add: Mapping[str, int] | None = None,
+        delete: Iterable[str] | None = None,
+        expect: Mapping[str, int] | None = None,
+        after: Iterable[str | CommitKey] | None = None,
+    ) -> Part:
+        """What `commit` would do here, as this domain's part of a `commit_across`."""
+        return Part(self._session, self._fence(), _proposal(put, add, delete, expect, after))
 
     @overload
     async def transact(
@@ -332,7 +355,8 @@ class Domain:
         wishes = {"cores": cores, "exclusive": exclusive, "near": near, "gpu": gpu, "takeover": takeover}
         given = await self._session.call("flow.register", {"flow": flow, "cards": texts, **wishes})
         cpus, nodes, admitted = tuple(given["cpus"]), tuple(given["numa_nodes"]), given.get("cards", {})
-        return Flow(given["flow"], cpus, nodes, given["shared"], admitted.get("fingerprint"), admitted.get("settings", {}))
+        fingerprint, settings = admitted.get("fingerprint"), admitted.get("settings", {})
+        return Flow(given["flow"], cpus, nodes, given["shared"], fingerprint, settings)
 
     async def unpin(self, flow: str) -> None:
         await self._session.call("flow.release", {"flow": flow})

@@ -73,7 +73,9 @@ async def acquire(parent: Session, name: str, ttl: float, timeout: float | None,
         while True:
             wait_ms = milliseconds(min(deadline - time.monotonic(), POLL_MS / 1000))
             try:
-                acquired = await session.call("owner.acquire", {**asked, "wait_ms": wait_ms}, awaits_lead=False)
+                acquired = await session.call(
+                    "owner.acquire", {**asked, "wait_ms": wait_ms}, awaits_lead=False
+                )
                 break
             except Unavailable as error:
                 if error.leader is None or time.monotonic() >= deadline:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 
+from ._across import commit_across
 from ._branch import Branch
 from ._checkpoints import Checkpoints
 from ._domain import Domain, Durability, Isolation
@@ -11,7 +12,7 @@ from ._queue import Queue
 from ._results import Invariant
 from ._stream import Stream
 
-__all__ = ["Branch", "Checkpoints", "Domain", "Queue", "Stream", "open"]
+__all__ = ["Branch", "Checkpoints", "Domain", "Queue", "Stream", "commit_across", "open"]
 
 
 async def open(
