@@ -16,6 +16,10 @@ use super::term::Term;
 use super::{Error, Event};
 use crate::domain::{Batch, Facts, Image};
 
+/// Two batches can be decided before a full log shows, and the values that they replace count as memory until
+/// they are stored. Small batches keep both within the domain's share.
+const BATCHES_PER_SPACING: u64 = 4;
+
 pub enum Order {
     /// One at a time: the next waits for `Event::Confirmed`.
     Round(Round),
@@ -36,6 +40,8 @@ pub struct Pressure {
     pub wants_image: bool,
     /// Nothing more should be decided until a checkpoint is stored.
     pub is_log_full: bool,
+    /// Once the open batch has this much, nothing more should be decided until it has left.
+    pub batch_bytes: u64,
     pub memory_bytes_max: u64,
 }
 
@@ -155,6 +161,7 @@ impl Leading {
         Pressure {
             wants_image: grown >= due && self.checkpointer.is_none(),
             is_log_full: grown >= 2 * due,
+            batch_bytes: share.spacing_bytes / BATCHES_PER_SPACING,
             memory_bytes_max: share.memory_bytes_max,
         }
     }

@@ -87,16 +87,13 @@ impl Leadership {
 
     /// Does all that is due, and says when it must be called again at the latest.
     pub fn advance(&mut self, env: &Env) -> Option<u64> {
-        while self.parking.first().is_some_and(|first| !self.must_wait(first))
-            && let Some((call, request)) = self.parking.pop()
-        {
-            self.decide(call, request, env);
-        }
+        self.resume_parked(env);
         timing::tell_time(&mut self.domain, env);
         self.domain.tick(env.now);
         self.sort_replies();
         if self.confirming.is_none() {
             self.start_round();
+            self.resume_parked(env);
         }
         self.account.update(&self.domain, 0);
         self.timer.update(&self.domain, env);
@@ -141,8 +138,17 @@ impl Leadership {
     }
 
     fn must_wait(&self, request: &DomainRequest) -> bool {
+        let is_full = self.pressure.is_log_full || self.domain.pending_bytes() > self.pressure.batch_bytes;
         self.unconfirmed_items >= UNCONFIRMED_ITEMS_MAX
-            || (self.pressure.is_log_full && self.domain.log_bytes_wanted(request) > 0)
+            || (is_full && self.domain.log_bytes_wanted(request) > 0)
+    }
+
+    fn resume_parked(&mut self, env: &Env) {
+        while self.parking.first().is_some_and(|first| !self.must_wait(first))
+            && let Some((call, request)) = self.parking.pop()
+        {
+            self.decide(call, request, env);
+        }
     }
 
     fn decide(&mut self, call: Call, request: DomainRequest, env: &Env) {

@@ -152,6 +152,7 @@ fn under_load_no_death_pause_or_cut_loses_a_commit_or_decides_a_key_twice() {
         [0, 1].map(|number| host(&format!("host{number}"), &networks[number].endpoints(&etcd), more));
     let mut d = daemons[0].raw().within("d");
     eventually(|| d.call("domain.create", replicated()).ok());
+    daemons.iter().for_each(|daemon| _ = await_listed(daemon, |_| true));
     let acquire = |daemon: &Daemon| {
         daemon.raw().within("d").call("owner.acquire", json!({"role": "main", "takeover": true}))
     };

@@ -25,13 +25,13 @@ fn unstarted_etcd(members: usize) -> Option<Cluster> {
     Some(cluster)
 }
 
-fn etcd() -> Option<Cluster> {
+pub fn etcd() -> Option<Cluster> {
     let mut cluster = unstarted_etcd(1)?;
     cluster.start().unwrap();
     Some(cluster)
 }
 
-fn config(host: &str, endpoints: &[String], more: &str) -> String {
+pub fn config(host: &str, endpoints: &[String], more: &str) -> String {
     format!("[replication]\nhost = {host:?}\nendpoints = {endpoints:?}\n{more}")
 }
 
@@ -39,7 +39,7 @@ fn host(name: &str, endpoints: &[String], more: &str) -> Daemon {
     Daemon::start_with(&config(name, endpoints, more))
 }
 
-fn replicated() -> Json {
+pub fn replicated() -> Json {
     json!({"durability": "replicated_durable"})
 }
 
