@@ -121,7 +121,7 @@ pub fn check(cards: &Cards, faults: &mut Faults) {
             };
             let Some(setting) = cards.settings.0.get(key) else {
                 // A required setting that is missing has been reported as that.
-                if schema::is_open(key) {
+                if schema::is_open(key) && cards.card(Kind::Pipeline).is_some() {
                     faults.push(card.fault(Code::Schema, &path, format!("no card gives `{key}` a value")));
                 }
                 continue;

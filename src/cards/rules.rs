@@ -37,14 +37,13 @@ pub const NONDETERMINISTIC: [&str; 21] = [
 ];
 
 pub fn check(cards: &Cards, faults: &mut Faults) {
-    let Some(pipeline) = cards.card(Kind::Pipeline) else { return };
-    check_operators(pipeline, faults);
-    check_calibration(cards, pipeline, faults);
-    if let Some(env) = cards.card(Kind::Env) {
-        check_lock(pipeline, env, faults);
+    if let Some(pipeline) = cards.card(Kind::Pipeline) {
+        check_operators(pipeline, faults);
+        check_calibration(cards, pipeline, faults);
+        cards.card(Kind::Env).into_iter().for_each(|env| check_lock(pipeline, env, faults));
     }
     if cards.card(Kind::Params).is_some() {
-        check_settings(cards, pipeline, faults);
+        check_settings(cards, faults);
         check_queue(cards, faults);
         constraints::check(cards, faults);
     }
@@ -110,7 +109,7 @@ fn check_lock(pipeline: &Card, env: &Card, faults: &mut Faults) {
         .for_each(|it| refuse("runtime_libs", it));
 }
 
-fn check_settings(cards: &Cards, pipeline: &Card, faults: &mut Faults) {
+fn check_settings(cards: &Cards, faults: &mut Faults) {
     let settings = &cards.settings;
     let mut refuse = |key: &str, code, message: String| {
         settings.0.get(key).into_iter().for_each(|setting| faults.push(setting.fault(code, message.clone())));
@@ -131,7 +130,8 @@ fn check_settings(cards: &Cards, pipeline: &Card, faults: &mut Faults) {
             format!("{stride} ms is longer than the window of {window} ms, which would skip data"),
         );
     }
-    if let Some((device, class)) = settings.get("device").as_str().zip(pipeline.text("env_req.device_class"))
+    if let Some(device) = settings.get("device").as_str()
+        && let Some(class) = cards.get(Kind::Pipeline, "env_req.device_class").as_str()
         && (device == "cpu") != (class == "cpu")
     {
         refuse(

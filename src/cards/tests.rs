@@ -49,7 +49,7 @@ fn refused(edits: Edits, code: Code, path: &str) {
 
 #[test]
 fn the_fingerprint_is_the_same_on_every_machine_and_in_every_release() {
-    assert_eq!(valid(&[]).fingerprint(), "PINNED");
+    assert_eq!(valid(&[]).fingerprint(), "90e9c0dfb5ae1d89ec2ae7a5a63260a87961435fb90673ce09145a2f12e9d617");
 }
 
 #[test]
@@ -158,6 +158,18 @@ fn each_bound_of_a_constraint_holds_for_the_composed_value() {
     for (constraint, code, path) in cases {
         refused(&[("constraints: []", &with(constraint))], code, path);
     }
+}
+
+#[test]
+fn a_parameter_card_alone_must_keep_its_own_rules() {
+    let alone = |old: &str, new: &str| {
+        let text = include_str!("starters/params.yaml").replace("DEVICE", "cpu").replacen(old, new, 1);
+        let read = Cards::read(&[Source { kind: Kind::Params, file: "params".into(), bytes: text.into() }]);
+        read.err().map(|report| report.errors[0].path.clone())
+    };
+    assert_eq!(alone("batch_size: 16", "batch_size: 512").as_deref(), Some("opts.batch_size"));
+    assert_eq!(alone("fp32", "fp16").as_deref(), Some("precision.fp16_safety"));
+    assert_eq!(alone("key: batch_size", "key: x-of-the-pipeline"), None);
 }
 
 #[test]
@@ -290,8 +302,11 @@ fn damaged_cards_never_panic() {
         "T+",
         "Z",
     ];
-    let whole =
-        include_str!("starters/params.yaml").replace("null}", "null, created_at: 2026-12-01T09:00:00+01:00}");
+    let whole = include_str!("starters/params.yaml").replacen(
+        "null}",
+        "null, created_at: 2026-12-01T09:00:00+01:00}",
+        1,
+    );
     let mut random = fastrand::Rng::with_seed(1);
     let mut refusals = 0;
     for _ in 0..500 {
@@ -299,7 +314,7 @@ fn damaged_cards_never_panic() {
         text.replace_range(start..start + random.usize(..4), random.choice(pieces).unwrap());
         refusals += usize::from(read(&[(include_str!("starters/params.yaml"), &text)]).is_err());
     }
-    assert!((250..500).contains(&refusals));
+    assert!((250..500).contains(&refusals), "{refusals}");
 }
 
 #[test]

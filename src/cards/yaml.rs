@@ -67,7 +67,10 @@ type Fatal = (usize, String);
 pub fn parse(bytes: &[u8], faults: &mut Faults) -> Option<Node> {
     let parsed = decode(bytes).and_then(|text| {
         let text = with_surrogates_joined(text);
-        Reader { events: Parser::new_from_str(&text), anchors: HashMap::new(), bytes: 0, faults }.document()
+        let reader =
+            Reader { events: Parser::new_from_str(&text), anchors: HashMap::new(), bytes: 0, faults };
+        // The parser puts the end of the text on a line of its own.
+        reader.document().map_err(|(line, cause)| (line.min(text.lines().count().max(1)), cause))
     });
     parsed.map_err(|(line, message)| faults.add(Code::Schema, "", line, message)).ok()
 }
