@@ -58,7 +58,9 @@ pub fn backup(Backup { file }: Backup, global: &Global) -> Result<()> {
         ensure!(!file.exists(), "{file:?} exists, and a backup never replaces a file");
         let path = std::path::absolute(&file)?;
         let directory = path.parent().context("name a file")?;
-        let draft = tempfile::Builder::new().prefix(".smpdc-backup-").tempfile_in(directory);
+        // Not hidden, since an interrupted backup leaves it behind.
+        let draft =
+            tempfile::Builder::new().prefix("smpdc-backup-").suffix(".partial").tempfile_in(directory);
         let draft = draft.with_context(|| format!("cannot make a file in {directory:?}"))?;
         let summary = fetch(global, draft.as_file())?;
         draft.as_file().sync_all().with_context(|| format!("cannot flush {file:?}"))?;

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, bail};
 
 use super::{Global, output};
-use crate::client::{CommitKey, Decision, Effect, Proposal, Role, Settings};
+use crate::client::{Client, CommitKey, Decision, Effect, ErrorKind, Proposal, Role, Settings};
 use crate::protocol::Reply;
 use crate::protocol::limits::VALUE_BYTES_MAX;
 
@@ -75,10 +75,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     let proposal = args.proposal()?;
     let client = global.client()?;
     if args.create {
-        match client.create_domain(&args.domain, Settings::new()) {
-            Err(error) if error.kind() != Some(crate::client::ErrorKind::AlreadyExists) => bail!(error),
-            _ => {}
-        }
+        create_if_missing(&client, &args.domain)?;
     }
     let domain = client.domain(args.domain);
     let owner = match (args.role, args.fence) {
@@ -99,6 +96,14 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// One that exists will do, whatever its settings.
+pub(super) fn create_if_missing(client: &Client, domain: &str) -> Result<()> {
+    match client.create_domain(domain, Settings::new()) {
+        Err(error) if error.kind() != Some(ErrorKind::AlreadyExists) => bail!(error),
+        _ => Ok(()),
+    }
 }
 
 impl Args {

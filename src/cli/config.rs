@@ -2,6 +2,9 @@
 
 use std::path::PathBuf;
 
+use anyhow::Context;
+use serde_json::Value;
+
 use super::{Global, output};
 use crate::daemon::Config;
 use crate::protocol::DaemonConfig;
@@ -15,8 +18,23 @@ pub struct Args {
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<()> {
     if let Some(file) = args.check {
-        return output::show(global, &Config::load(&file)?, || format!("{file:?} is a valid config\n"));
+        let config = Config::load(&file)?;
+        // The daemon starts without these, and only refuses cards.
+        config.cards.check().with_context(|| format!("{file:?} names a bad file under `cards`"))?;
+        return output::show(global, &config, || format!("{file:?} is a valid config\n"));
     }
-    let settings = global.client()?.call(DaemonConfig {})?.config;
-    if global.json { output::json(&settings) } else { output::write(toml::to_string(&settings)?.as_bytes()) }
+    let mut settings = global.client()?.call(DaemonConfig {})?.config;
+    if global.json {
+        return output::json(&settings);
+    }
+    drop_unset(&mut settings);
+    output::write(toml::to_string(&settings)?.as_bytes())
+}
+
+/// TOML has no null.
+fn drop_unset(settings: &mut Value) {
+    if let Some(table) = settings.as_object_mut() {
+        table.retain(|_, setting| !setting.is_null());
+        table.values_mut().for_each(drop_unset);
+    }
 }

@@ -172,6 +172,11 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("smpdc: {error:#}");
+            if error.chain().filter_map(|cause| cause.downcast_ref()).any(crate::store::Error::is_damage) {
+                eprintln!(
+                    "smpdc: `smpdc salvage` saves what is still good, and `smpdc restore` reads a backup"
+                );
+            }
             ExitCode::FAILURE
         }
     }

@@ -49,15 +49,16 @@ fn print_daemon(DaemonReport { status, domains }: DaemonReport) -> Result<()> {
         return output::print("no domains");
     }
     let row = |info: DomainInfo| {
+        let if_served = |figure: String| if info.available { figure } else { "-".into() };
         [
             format!("{}{}", info.domain, standing(&info).map(|it| format!(" ({it})")).unwrap_or_default()),
             info.durability.to_string(),
             info.isolation.to_string(),
             info.index.to_string(),
-            info.usage.keys.to_string(),
-            info.usage.decisions.to_string(),
-            mebibytes(info.usage.memory_bytes),
-            mebibytes(info.usage.disk_bytes),
+            if_served(info.usage.keys.to_string()),
+            if_served(info.usage.decisions.to_string()),
+            if_served(mebibytes(info.usage.memory_bytes)),
+            if_served(mebibytes(info.usage.disk_bytes)),
         ]
     };
     let headings = ["DOMAIN", "DURABILITY", "ISOLATION", ">INDEX", ">KEYS", ">DECISIONS", ">MEMORY", ">DISK"];
@@ -77,6 +78,8 @@ fn print_domain(DomainReport { info, owners }: DomainReport) -> Result<()> {
         ("domain", format!("{domain}, created by user {creator}, on shard {shard}{standing}")),
         ("settings", format!("{durability}, {isolation}{single_owner}")),
         ("index", index.to_string()),
+    ];
+    let figures = [
         ("holds", format!("{keys} keys, {decisions} decisions, {effects} effects, {branches} open branches")),
         ("uses", format!("{memory} of {quota} in memory, {} on disk", mebibytes(disk_bytes))),
         ("commits", format!("{commits} in {batches} batches, {checkpoints} checkpoints")),
@@ -88,6 +91,7 @@ fn print_domain(DomainReport { info, owners }: DomainReport) -> Result<()> {
             ),
         ),
     ];
+    facts.extend(figures.into_iter().filter(|_| info.available));
     facts.extend(info.counters.refusals.iter().map(|(cause, count)| ("refused", format!("{count} {cause}"))));
     facts.extend(info.invariants.iter().map(|invariant| {
         let [min, max] =

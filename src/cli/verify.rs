@@ -9,7 +9,7 @@ use super::serve::StoreArgs;
 use crate::buffers::BlobDirectory;
 use crate::domain::Coordinator;
 use crate::protocol::Text;
-use crate::store::{FileSystem, Lock, Recovered, Store};
+use crate::store::{self, FileSystem, Lock, Recovered, Store};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,7 +35,8 @@ pub fn run(args: Args, global: &super::Global) -> anyhow::Result<()> {
     let locations = Store::open(Arc::new(FileSystem), &path)?.locations()?;
     // The recovery that a start would make, of which nothing is kept.
     let recovered = locations.iter().map(|location| location.recover(0)).collect::<Result<Vec<_>, _>>()?;
-    Coordinator::check(&recovered.iter().map(|recovered| &recovered.facts).collect::<Vec<_>>())?;
+    Coordinator::check(&recovered.iter().map(|recovered| &recovered.facts).collect::<Vec<_>>())
+        .map_err(store::Error::from)?;
     let domains = recovered.iter().map(check).collect::<anyhow::Result<Vec<_>>>()?;
     crate::flows::verify(&path)?;
     if global.json {

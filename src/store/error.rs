@@ -36,6 +36,10 @@ impl Error {
         Self::Damaged { path: path.into(), offset, cause: cause.to_string() }
     }
 
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Damaged { .. } | Self::Missing(_) | Self::Torn(_))
+    }
+
     pub fn is_disk_full(&self) -> bool {
         use io::ErrorKind::{QuotaExceeded, StorageFull};
         matches!(self, Self::Io { cause, .. } if matches!(cause.kind(), StorageFull | QuotaExceeded))

@@ -89,7 +89,7 @@ fn directory(daemon: &Daemon, number: usize) -> PathBuf {
     daemon.data.join(format!("domains/{}-{}", number + 1, NAMES[number]))
 }
 
-fn copy(from: &Path, to: &Path) {
+pub fn copy(from: &Path, to: &Path) {
     _ = fs::remove_dir_all(to);
     run(Command::new("cp").arg("-a").arg(from).arg(to)).ok();
 }
@@ -138,7 +138,8 @@ fn a_log_that_lacks_a_part_which_was_known_to_be_stored_is_refused_as_damaged() 
     copy(&old, &directory(&daemon, 1));
     assert!(daemon.try_restart().unwrap_err().log.contains("domain b ends below index"));
     let verified = daemon.cli(&["verify", "--data", daemon.data.to_str().unwrap()]);
-    assert!(verified.fails(1).contains("domain b ends below index"));
+    let complaint = verified.fails(1);
+    assert!(complaint.contains("domain b ends below index") && complaint.contains("`smpdc salvage`"));
 }
 
 #[test]

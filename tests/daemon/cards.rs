@@ -50,6 +50,14 @@ fn ssh_keygen_and_the_daemon_agree_on_every_signature() {
 }
 
 #[test]
+fn checking_a_config_reads_its_trusted_keys() {
+    let desk = Desk::new();
+    desk.cli("config --check config.toml").ok();
+    desk.edit("signers", "ops ", "ops valid-before=2027 ");
+    assert_says(&desk.cli("config --check config.toml").fails(1), "line 1");
+}
+
+#[test]
 fn a_flow_is_refused_unless_its_cards_are_valid_signed_and_of_this_host() {
     let desk = Desk::new();
     let refused = |cards: Json, kind: &str, cause: &str| {

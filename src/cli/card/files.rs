@@ -81,6 +81,9 @@ impl Files {
     }
 
     pub fn sources(&self, required: &[Kind]) -> Result<Vec<Source>> {
+        if let Some(folder) = &self.cards {
+            ensure!(folder.is_dir(), "{folder:?} is no folder of cards");
+        }
         let mut sources = Vec::new();
         for (kind, named) in
             Kind::ALL.into_iter().zip([&self.pipeline, &self.params, &self.env, &self.overrides])

@@ -9,8 +9,9 @@ use super::files::Files;
 use crate::cards::archive::read_report;
 use crate::cards::replay::{CONSISTENCY_FILE, Consistency};
 use crate::cards::{Cards, Kind, printable, signature};
+use crate::cli::commit::create_if_missing;
 use crate::cli::{Global, output};
-use crate::client::{Client, Edition, Margin, ReleaseInfo, Settings, Text};
+use crate::client::{Client, Edition, Margin, ReleaseInfo, Text};
 use crate::protocol::{
     Channel, Gates, OwnerAcquire, ReleaseCanary, ReleaseEvent, ReleaseEvents, ReleaseHistory,
 };
@@ -146,7 +147,7 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
         Action::Canary { change, create, reports, target, files } => {
             let canary = canary_of(&files, reports)?;
             if create {
-                client.create_domain(change.of.domain.clone(), Settings::new())?;
+                create_if_missing(&client, &change.of.domain)?;
             }
             let [domain, fence, release, op] = change.parts(&client)?;
             client.call(ReleaseCanary { domain, fence, release, op, target, ..canary })?
