@@ -1,12 +1,21 @@
-//! A store of each format version, and what a daemon must find in it. Those of released versions never change.
+//! A store and a backup of each format version, and what a daemon must find in them. Those of released versions never
+//! change.
 //!
-//! `cargo test --test daemon -- --ignored golden` writes the one of the current version, if it is missing.
+//! `cargo test --test daemon -- --ignored golden_store` writes those of the current version, if they are missing.
+//! It needs root, and etcd on the path.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use crate::across::transfer;
+use crate::across_faults::copy;
+use crate::backups::{path, read_blob};
+use crate::card_desk::Desk;
+use crate::flow_process::FlowProcess;
 use crate::harness::*;
+use crate::releases::{about, canary};
+use crate::replication;
 
 const CURRENT_VERSION: u32 = 1;
 const BLOB: &[u8] = b"weights";
@@ -26,40 +35,54 @@ fn is_within(expected: &Json, found: &Json) -> bool {
     }
 }
 
-#[test]
-fn the_store_of_every_format_version_opens_whole() {
-    for version in 1..=CURRENT_VERSION {
-        let mut daemon = Daemon::unstarted();
-        let mut unpack = Command::new("tar");
-        run(unpack
-            .arg("--no-same-owner")
-            .arg("-xzf")
-            .arg(golden(version, "tar.gz"))
-            .arg("-C")
-            .arg(daemon.home()))
-        .ok();
-        daemon.cli(&["verify", "--data", daemon.data.to_str().unwrap()]).ok();
-        // Root made its domains.
-        if !is_root() {
-            return;
-        }
-        daemon.restart();
-        let mut raw = daemon.raw();
-        for line in fs::read_to_string(golden(version, "jsonl")).unwrap().lines() {
-            let (method, params, expected): (String, Json, Json) = serde_json::from_str(line).unwrap();
+/// Makes those of the recorded calls that `applies` picks by their method and their result.
+fn check(mut daemon: Daemon, version: u32, applies: impl Fn(&str, &Json) -> bool) {
+    daemon.cli(&["verify", "--data", path(&daemon.data)]).ok();
+    // Root made its domains.
+    if !is_root() {
+        return;
+    }
+    daemon.restart();
+    let mut raw = daemon.raw();
+    for line in fs::read_to_string(golden(version, "jsonl")).unwrap().lines() {
+        let (method, params, expected): (String, Json, Json) = serde_json::from_str(line).unwrap();
+        if applies(&method, &expected) {
             let found = raw.ok(&method, params);
             assert!(is_within(&expected, &found), "{line}\nfound {found}");
         }
-        let domain = daemon.client().domain("d");
-        let blob = domain.get("early/blob").unwrap().value.unwrap().as_blob().unwrap();
-        assert_eq!(domain.read_blob(blob).unwrap(), BLOB);
-        let mut guest = daemon.raw_as(1001).unwrap().within("d");
-        assert_eq!(guest.get("late/n"), 5);
+    }
+    assert_eq!(read_blob(&daemon, "d", "early/blob").unwrap(), BLOB);
+    assert_eq!(daemon.raw_as(1001).unwrap().within("d").get("late/n"), 5);
+}
+
+#[test]
+fn the_store_of_every_format_version_opens_whole() {
+    for version in 1..=CURRENT_VERSION {
+        let (daemon, mut unpack) = (Daemon::unstarted(), Command::new("tar"));
+        unpack.args(["--no-same-owner", "-xzf", path(&golden(version, "tar.gz")), "-C", path(daemon.home())]);
+        run(&mut unpack).ok();
+        check(daemon, version, |_, _| true);
     }
 }
 
-/// Writes one record of every kind, and returns the proposal among them.
-fn write_every_kind(daemon: &Daemon, d: &mut Raw, era: &str, uid: u32) -> Json {
+#[test]
+fn the_backup_of_every_format_version_restores_whole() {
+    // A restore ends the log, the fences and the claims.
+    const LASTING: [&str; 5] =
+        ["state.scan", "commit.query", "round.evidence", "release.status", "release.history"];
+    for version in 1..=CURRENT_VERSION {
+        let daemon = Daemon::unstarted();
+        daemon.cli(&["restore", path(&golden(version, "backup")), "--data", path(&daemon.data)]).ok();
+        check(daemon, version, |method, result| {
+            LASTING.contains(&method) || result["status"] == "already_decided"
+        });
+    }
+}
+
+type Calls = Vec<(&'static str, Json)>;
+
+/// Writes one record of every kind that a domain has on its own, and returns the calls that show them.
+fn write_every_kind(daemon: &Daemon, d: &mut Raw, era: &str, uid: u32) -> Calls {
     let blob = daemon.client().domain("d").store_blob(BLOB).unwrap();
     let key = |name: &str| format!("{era}/{name}");
     let values = json!({key("text"): "é", key("bytes"): {"base64": "AP8="}, key("gone"): 1, key("blob"): smpdc::client::Value::from(blob)});
@@ -70,77 +93,151 @@ fn write_every_kind(daemon: &Daemon, d: &mut Raw, era: &str, uid: u32) -> Json {
         effect("b", "query_before_retry"),
         effect("c", "manual"),
         effect("d", "manual"),
+        effect("e", "manual"),
     ];
     let proposal = json!({
         "domain": "d", "fence": d.fence, "op": era, "namespace": "n", "schema": "s", "epoch": 7, "effects": effects,
         "writes": [{"key": key("n"), "add": 5}, {"key": key("gone"), "delete": true}],
     });
     assert_eq!(d.ok("commit.propose", proposal.clone())["status"], "committed");
-    let claims = d.ok("effect.claim", json!({"target": era, "max": 4}))["effects"].take();
+    let claims = d.ok("effect.claim", json!({"target": era, "max": 5}))["effects"].take();
     d.ok("commit.propose", json!({"op": key("settle"), "settles": [claims[0]["claim"]]}));
     d.ok("effect.settle", json!({"claim": claims[2]["claim"], "outcome": "failed"}));
-    d.ok("effect.settle", json!({"claim": claims[3]["claim"], "outcome": "unknown"}));
-    d.ok("effect.resolve", json!({"effect_key": claims[3]["effect_key"], "outcome": "retry"}));
+    for (claim, outcome) in [(&claims[3], "retry"), (&claims[4], "acknowledged")] {
+        d.ok("effect.settle", json!({"claim": claim["claim"], "outcome": "unknown"}));
+        d.ok("effect.resolve", json!({"effect_key": claim["effect_key"], "outcome": outcome}));
+    }
     d.ok("commit.abort", json!({"op": key("aborted")}));
     d.ok("epoch.retire", json!({"namespace": era, "through": 3}));
     d.ok("owner.acquire", json!({"role": era}));
     d.ok("domain.grant", json!({"uid": uid, "capabilities": ["compute", "deliver"], "targets": [era]}));
-    proposal
+    vec![
+        ("commit.propose", proposal),
+        ("commit.query", json!({"domain": "d", "op": key("aborted")})),
+        ("commit.query", json!({"domain": "d", "op": "k", "namespace": era, "epoch": 3})),
+    ]
+}
+
+/// Leaves something in each channel, a tally, and a rollback with its effect.
+fn write_a_release(d: &mut Raw, era: &str) -> Calls {
+    for (method, mut params) in [
+        ("release.canary", canary('a', "1")),
+        ("release.report", about('a', "1", json!({"requests": 100}))),
+        ("release.promote", about('a', "1", json!({"channel": "stable"}))),
+        ("release.promote", about('a', "1", json!({"channel": "lts"}))),
+        ("release.canary", canary('b', "1")),
+        ("release.report", about('b', "1", json!({"requests": 1, "delta_offon": 0.5}))),
+        ("release.canary", canary('c', "1")),
+        ("release.report", about('c', "1", json!({"requests": 9, "errors": 1, "latencies_ms": [2, 200]}))),
+    ] {
+        params["release"] = era.into();
+        d.ok(method, params);
+    }
+    ["release.status", "release.history"]
+        .map(|method| (method, json!({"domain": "d", "release": era})))
+        .into()
+}
+
+/// A commit with a fingerprint and evidence. The flow's own file has its cards for as long as it lives.
+fn write_as_a_flow(desk: &Desk, d: &mut Raw, era: &str) -> (FlowProcess, Calls) {
+    let (mut flow, op) = (FlowProcess::start(&desk.daemon, era), format!("{era}/raced"));
+    flow.ok("flow.register", json!({"flow": era, "cards": desk.texts("v1")}));
+    let round = d.ok("round.open", json!({"op": op, "policy": {"mode": "race"}}))["round"].take();
+    flow.submit(&round, json!({"winner": era}));
+    let proposal =
+        json!({"fence": d.fence, "op": op, "evidence": round, "writes": puts(json!({"winner": era}))});
+    assert_eq!(flow.ok("commit.propose", proposal)["status"], "committed");
+    (flow, vec![("round.evidence", json!({"domain": "d", "op": op}))])
+}
+
+/// A tie, and a later batch that says that it is certain.
+fn write_across(daemon: &Daemon, d: &mut Raw, partner: &Raw, era: &str) -> Calls {
+    let request = transfer(&format!("{era}/across"), d, partner, 1);
+    assert_eq!(daemon.raw().ok("commit.across", request.clone())["status"], "committed");
+    d.put(&format!("{era}/certain"), json!({}));
+    vec![("commit.across", request)]
+}
+
+/// Restarts the daemon as if the partner's last write had been lost.
+fn write_a_void(daemon: &mut Daemon, d: &Raw, partner: &Raw) -> Calls {
+    let (directory, old) = (daemon.data.join("domains/4-partner"), daemon.home().join("old"));
+    daemon.stop();
+    copy(&directory, &old);
+    daemon.restart();
+    daemon.raw().ok("commit.across", transfer("void", d, partner, 100));
+    daemon.stop();
+    copy(&old, &directory);
+    daemon.restart();
+    vec![("commit.query", json!({"domain": "d", "op": "void"}))]
+}
+
+fn checkpointed_index(daemon: &Daemon) -> Option<u64> {
+    let names = daemon.data.join("domains/3-d").read_dir().unwrap().map(|entry| entry.unwrap().file_name());
+    names.filter_map(|name| name.to_str()?.strip_prefix("checkpoint-")?.parse().ok()).max()
 }
 
 #[test]
 #[ignore = "it writes into the source tree"]
 fn write_the_golden_store() {
     assert!(is_root() && !golden(CURRENT_VERSION, "tar.gz").exists());
-    let mut daemon = Daemon::start_with("checkpoint_bytes = 65536");
-    daemon.create("deleted", json!({})).ok("domain.delete", json!({}));
-    let weak = daemon.create("weak", json!({"durability": "volatile", "single_owner": true}));
+    let etcd = replication::etcd().unwrap();
+    let early_config =
+        format!("checkpoint_bytes = 65536\n{}", replication::config("one", &etcd.endpoints(), ""));
+    let mut desk = Desk::with_config(&early_config);
+    desk.daemon.create("deleted", json!({})).ok("domain.delete", json!({}));
+    let weak = desk.daemon.create("weak", json!({"durability": "volatile", "single_owner": true}));
     let invariants = json!([{"name": "few", "kind": "count", "prefix": "late/", "max": 4}]);
-    let mut d = daemon.create("d", json!({"isolation": "snapshot", "invariants": invariants}));
-    d.ok("flow.register", json!({"flow": "f", "tid": nix::unistd::gettid().as_raw()}));
-    d.ok("flow.release", json!({"flow": "f"}));
+    let d = desk.daemon.create("d", json!({"isolation": "snapshot", "invariants": invariants}));
+    let partner = desk.daemon.create("partner", json!({}));
+    desk.daemon.create("far", replication::replicated());
+    let write_an_era = |desk: &Desk, era, uid| {
+        let d = &mut desk.daemon.join(&d);
+        let (flow, raced) = write_as_a_flow(desk, d, era);
+        let own = [write_every_kind(&desk.daemon, d, era, uid), write_a_release(d, era), raced].concat();
+        (flow, [own, write_across(&desk.daemon, d, &partner, era)].concat())
+    };
 
     // The early records end up in a checkpoint, and the late ones in the log alone.
-    let early = write_every_kind(&daemon, &mut d, "early", 1001);
-    (0..16).for_each(|n| _ = d.put(&n.to_string(), json!({})));
-    eventually(|| crate::recovery::has_checkpoint(&daemon.data.join("domains/3-d")).then_some(()));
+    let (_, mut calls) = write_an_era(&desk, "early", 1001);
+    let (mut filler, mut ops) = (desk.daemon.join(&d), 0..);
+    let early_end = filler.put("filler", json!({}));
+    while checkpointed_index(&desk.daemon) < Some(early_end) {
+        filler.put(&ops.next().unwrap().to_string(), json!({}));
+    }
+    desk.daemon.stop();
+    desk.daemon.config = desk.daemon.config.replace(&early_config, "");
+    desk.daemon.restart();
+    calls.extend(write_a_void(&mut desk.daemon, &d, &partner));
+    let (_flow, late) = write_an_era(&desk, "late", 1002);
+    let daemon = &mut desk.daemon;
+    daemon.join(&weak).put("marked", json!({}));
+    daemon.cli(&["backup", path(&golden(CURRENT_VERSION, "backup"))]).ok();
     daemon.stop();
-    daemon.config.clear();
-    daemon.restart();
-    let mut d = daemon.join(&d);
-    let late = write_every_kind(&daemon, &mut d, "late", 1002);
-    daemon.stop();
-    run(Command::new("tar")
-        .arg("-czf")
-        .arg(golden(CURRENT_VERSION, "tar.gz"))
-        .arg("-C")
-        .arg(daemon.home())
-        .arg("data"))
-    .ok();
+    let store = golden(CURRENT_VERSION, "tar.gz");
+    run(Command::new("tar").args(["-czf", path(&store), "-C", path(daemon.home()), "data"])).ok();
 
     daemon.restart();
-    let mut calls = vec![("commit.propose", early), ("commit.propose", late)];
-    for era in ["early", "late"] {
-        calls.push(("commit.query", json!({"domain": "d", "op": format!("{era}/aborted")})));
-        calls.push(("commit.query", json!({"domain": "d", "op": "k", "namespace": era, "epoch": 3})));
-    }
+    calls.extend(late);
     calls.extend(["commit.list", "owner.list", "effect.list"].map(|method| (method, json!({"domain": "d"}))));
+    calls.extend(["d", "partner"].map(|domain| ("state.scan", json!({"domain": domain, "prefix": ""}))));
     calls.extend([
-        ("state.scan", json!({"domain": "d", "prefix": ""})),
         (
             "commit.propose",
             json!({"domain": "d", "fence": d.fence, "op": "k", "writes": puts(json!({"late/more": 1}))}),
         ),
         ("commit.propose", json!({"domain": "weak", "fence": weak.fence, "op": "k"})),
         ("domain.create", json!({"domain": "d", "isolation": "snapshot", "invariants": invariants})),
+        ("domain.create", json!({"domain": "far", "durability": "replicated_durable"})),
         ("domain.create", json!({"domain": "deleted"})),
         ("owner.acquire", json!({"domain": "deleted", "role": "main"})),
     ]);
     let mut raw = daemon.raw();
     let lines = calls.into_iter().map(|(method, params)| {
         let mut result = raw.ok(method, params.clone());
-        // The one is random, and the other is prose.
-        result.as_object_mut().unwrap().retain(|field, _| field != "fence" && field != "detail");
+        // One is random, one is prose, and one leaps at a restore.
+        let varies =
+            |field: &str| matches!((method, field), (_, "fence" | "detail") | ("state.scan", "index"));
+        result.as_object_mut().unwrap().retain(|field, _| !varies(field));
         format!("{}\n", json!([method, params, result]))
     });
     fs::write(golden(CURRENT_VERSION, "jsonl"), lines.collect::<String>()).unwrap();

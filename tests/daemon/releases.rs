@@ -22,7 +22,7 @@ pub fn canary(digit: char, op: &str) -> Json {
     json!({"release": "r", "op": op, "fingerprint": fingerprint(digit), "replay": replay, "gates": gates})
 }
 
-fn about(digit: char, op: &str, mut params: Json) -> Json {
+pub fn about(digit: char, op: &str, mut params: Json) -> Json {
     (params["release"], params["op"], params["fingerprint"]) =
         ("r".into(), op.into(), fingerprint(digit).into());
     params
