@@ -7,6 +7,7 @@ DISK_PACKAGES := e2fsprogs libfuse3-dev mount python3 xfsprogs
 TEST_PACKAGES := $(DISK_PACKAGES) openssh-client openssl procps python3-numpy python3-torch python3-venv strace util-linux
 GUEST_PACKAGES := e2fsprogs python3 util-linux
 PYTHON_TOOLS := mypy==2.5.0 pytest==9.2.0 ruff==0.17.8 safetensors
+EXAMPLE_PACKAGES := huggingface_hub numpy 'onnxruntime==1.*' 'tokenizers==1.*'
 PYTHON_SOURCES := $(wildcard tests/powercut benches/*.py examples/*.py examples/*/*.py) python/smpdc python/benchmarks
 
 VENV := target/venv
@@ -32,7 +33,7 @@ example-cards: setup
 	$(call install_packages,openssh-client python3-venv)
 	cargo build --locked
 	@test -d target/example || python3 -m venv target/example
-	@target/example/bin/pip install --quiet --disable-pip-version-check huggingface_hub numpy onnxruntime tokenizers ./python
+	@target/example/bin/pip install --quiet --disable-pip-version-check $(EXAMPLE_PACKAGES) ./python
 	SMPDC_BIN=target/debug/smpdc target/example/bin/python examples/embedder/release.py
 
 build: setup

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 import smpdc
 
@@ -29,14 +29,15 @@ class Embedder:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = SETTINGS["num_threads"]
         self.model = onnxruntime.InferenceSession(cards / "model.onnx", options, ["CPUExecutionProvider"])
-        self.tokenizer = Tokenizer.from_file(str(cards / "tokenizer.json"))
+        tokenizer, self.tokenizers = Tokenizer.from_file(str(cards / "tokenizer.json")), {}
+        for max_tokens in (SETTINGS["preproc.max_tokens"], OFFLINE_TOKENS):
+            tokenizer.truncation, tokenizer.padding = Truncation(max_tokens), Padding()
+            self.tokenizers[max_tokens] = tokenizer.compile()
         for _ in range(SETTINGS["warmup"]):
             self.embed(["warm up"])
 
     def embed(self, texts: list[str], max_tokens: int = SETTINGS["preproc.max_tokens"]) -> Any:
-        self.tokenizer.enable_truncation(max_tokens)
-        self.tokenizer.enable_padding()
-        encoded = self.tokenizer.encode_batch(texts)
+        encoded = self.tokenizers[max_tokens].encode_batch(texts)
         ids, mask = np.array([it.ids for it in encoded]), np.array([it.attention_mask for it in encoded])
         feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
         pooled = (self.model.run(None, feed)[0] * mask[..., None]).sum(axis=1)

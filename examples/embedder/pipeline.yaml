@@ -29,6 +29,6 @@ observability: {metrics: [TS.latency, TS.error], buckets: kll, window: 5m}
 slo_ref:
   id: SLO.Embed.v1
   targets: {p99: 1s, avail: 0.99, cost_u: $0.0001}
-env_req: {compiler: none, driver: none, runtime_libs: [onnxruntime, tokenizers], device_class: cpu}
+env_req: {compiler: none, driver: none, runtime_libs: [onnxruntime-1, tokenizers-1], device_class: cpu}
 security: {allowlist_ops: *operators, denied_ops: [random_like]}
 opts: {batch_mode: dynamic, parallelism: 1, warmup: 2}

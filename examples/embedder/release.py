@@ -34,7 +34,8 @@ def write_the_first_cards() -> None:
         shutil.copy(HERE / name, cards)
     for name in ("onnx/model.onnx", "tokenizer.json"):
         (cards / Path(name).name).symlink_to(hf_hub_download("Xenova/all-MiniLM-L6-v2", name))
-    (cards / "env.yaml").write_text(smpdc("card env --python python"))
+    lock = smpdc("card env --python python --lib numpy --lib onnxruntime --lib tokenizers")
+    (cards / "env.yaml").write_text(lock)
     Path("inputs.jsonl").write_text("".join(json.dumps({"input": text}) + "\n" for text in SENTENCES))
     smpdc("card validate --cards v1")
     recording = "--baseline inputs.jsonl --record v1/baseline.jsonl"
