@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 use smpdc::check::disk::{ROOT, SimulatedDisk};
-use smpdc::domain::{Charter, Facts};
+use smpdc::domain::{Charter, Coordinator, Facts};
 use smpdc::store::{Disk, Store};
 use xxhash_rust::xxh3::xxh3_64_with_seed as checksum;
 
@@ -80,7 +80,12 @@ fn recover(checkpoint: Json, log_start_index: u64, files: &[(&str, Vec<u8>)]) {
     files.iter().for_each(|(name, bytes)| write(&directory.join(name), bytes));
 
     let locations = Store::open(Arc::new(disk), root).and_then(|store| store.locations()).unwrap();
-    let Ok(recovered) = locations[0].recover(0) else { return };
+    let Ok(mut recovered) = locations[0].recover(0) else { return };
+    let Ok(()) = Coordinator::check(&[&recovered.facts]) else { return };
+    if let Some(first) = Coordinator::recover(&[&recovered.facts]).void_from(charter().identity) {
+        let Ok(voided) = locations[0].recover_voiding(0, Some(first)) else { return };
+        recovered = voided;
+    }
     let mut core = Served::start(recovered.facts);
     let groups = ["owner.acquire", "commit.", "effect.", "state.", "round.evidence", "epoch."];
     core.play(|method| groups.iter().any(|start| method.starts_with(start)), |_, _| {});

@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use serde_json::{Value as Json, json};
 use smpdc::diffusion::Member;
-use smpdc::domain::{Call, Charter, ConnectionId, Digest, Domain, Facts, Limits, Now, Peer};
+use smpdc::domain::{
+    Call, Charter, ConnectionId, Coordinator, Digest, Domain, Facts, Limits, Now, Peer, commit_across,
+};
 use smpdc::protocol::wire::{Encoding, Id, decode_request};
-use smpdc::protocol::{Answer, DomainRequest, Request};
+use smpdc::protocol::{AcrossRequest, Answer, Request};
 
 pub fn charter() -> Charter {
     let invariants = json!([{"name": "i", "kind": "sum", "prefix": "k/", "max": 99}]);
@@ -18,6 +20,7 @@ pub fn charter() -> Charter {
 pub struct Served {
     pub domain: Domain,
     pub batches: Vec<Vec<u8>>,
+    coordinator: Coordinator,
     now: Now,
 }
 
@@ -29,14 +32,23 @@ impl Served {
             Arc::new([("f".into(), flow), ("g".into(), flow)].into_iter().collect()),
             Now::default(),
         );
-        Self { domain, batches: Vec::new(), now: Now::default() }
+        let mut coordinator = Coordinator::default();
+        coordinator.join(domain.charter());
+        Self { domain, batches: Vec::new(), coordinator, now: Now::default() }
     }
 
     /// Returns every answer that is ready a moment later.
-    pub fn ask(&mut self, request: DomainRequest) -> Vec<Answer> {
+    pub fn ask(&mut self, request: Request) -> Vec<Answer> {
         let peer = Peer { pid: 1, accepted: 1, ..Peer::default() };
         let call = Call { connection: ConnectionId(1), uid: 0, peer, id: Id::Number(1), request_bytes: 0 };
-        self.domain.handle(call, request, self.now);
+        match request {
+            Request::Domain(request) => self.domain.handle(call, request, self.now),
+            Request::Across(AcrossRequest::CommitAcross(request)) if request.parts.len() == 1 => {
+                commit_across(&mut [&mut self.domain], call, request)
+                    .inspect(|tie| self.coordinator.add(tie));
+            }
+            Request::Across(_) | Request::Daemon(_) => {}
+        }
         self.wait(20)
     }
 
@@ -47,6 +59,7 @@ impl Served {
         while let Some(batch) = self.domain.take_batch() {
             self.batches.push(batch.records.clone());
             self.domain.stored(batch, self.now);
+            self.coordinator.exchange(&mut self.domain, self.now).unwrap();
         }
         self.domain.take_replies().map(|(_, answer)| answer).collect()
     }
@@ -74,10 +87,10 @@ impl Served {
             let params = pieces.collect::<Vec<_>>().join("\"").replace("\"#", "").replace("#\"", "");
             let mut message = json!({"jsonrpc": "2.0", "id": 1, "method": method});
             message["params"] = serde_json::from_str(&params).unwrap();
-            message["params"]["domain"] = json!("d");
-            if let (_, Ok(Request::Domain(request))) =
-                decode_request(Encoding::Json, message.to_string().as_bytes())
-            {
+            if method != "commit.across" {
+                message["params"]["domain"] = json!("d");
+            }
+            if let (_, Ok(request)) = decode_request(Encoding::Json, message.to_string().as_bytes()) {
                 self.ask(request).iter().flatten().for_each(|reply| note(&json!(reply), &mut fields));
             }
             after(self, message);

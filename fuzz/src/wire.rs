@@ -26,11 +26,12 @@ fn serve(encoding: Encoding, mut input: &[u8]) {
         _ = decode_reply::<Decision>(encoding, frame.message);
         let (id, request) = decode_request(encoding, frame.message);
         let answers = match request {
-            Ok(Request::Domain(request)) => {
-                check_round_trip(&request);
+            Ok(request) => {
+                if let Request::Domain(request) = &request {
+                    check_round_trip(request);
+                }
                 core.ask(request)
             }
-            Ok(Request::Daemon(_) | Request::Across(_)) => Vec::new(),
             Err(error) => vec![Err(error)],
         };
         answers.iter().for_each(|answer| check_reply(encoding, &id, answer));

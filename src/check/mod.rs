@@ -9,10 +9,22 @@ use serde_json::Value as Json;
 
 use crate::domain::{Call, ConnectionId, Peer, ROOT_UID};
 use crate::protocol::wire::Id;
+use crate::protocol::{Decision, DecisionAcross};
 
 fn call(connection: u64, id: u64) -> Call {
     let (connection, id) = (ConnectionId(connection), Id::Number(id));
     Call { connection, uid: ROOT_UID, peer: Peer::default(), id, request_bytes: 0 }
+}
+
+/// What a commit across domains was told of one of them. `None` if another refused.
+fn decision_for(domain: &str, whole: &DecisionAcross) -> Option<Decision> {
+    match whole {
+        DecisionAcross::Committed { parts } => Some(Decision::Committed(parts[domain].clone())),
+        DecisionAcross::AlreadyDecided { parts } => Some(Decision::AlreadyDecided(parts[domain].clone())),
+        DecisionAcross::Refused { domain: speaker, decision } => {
+            (speaker.as_deref() == Some(domain)).then(|| decision.clone())
+        }
+    }
 }
 
 /// As JSON for a trace, with long texts cut short.

@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use tracing::{error, info};
 
 use super::config::Quota;
-use super::loading::{Loaded, nonce, random};
+use super::loading::{Loaded, nonce, random, recover_all};
 use super::mailbox::{Mailbox, Message};
 use super::shared::{Shared, no_such_domain};
-use crate::domain::{Charter, Coordinator, Digest, Marks};
+use crate::domain::{Charter, Digest, Marks};
 use crate::protocol::ErrorKind::{AlreadyExists, Denied, Held, Limit, Unavailable};
 use crate::protocol::limits::{LIST_ITEMS_MAX, Page, wire_size};
 use crate::protocol::{Answer, Created, DomainCreate, DomainInfo, DomainList, Domains, Empty, Error, Text};
@@ -43,27 +43,9 @@ pub struct Registry {
 impl Registry {
     /// Recovers every domain, and hands it to a shard. If one is damaged, no domain's files are changed.
     pub fn recover(store: Store, shared: Arc<Shared>) -> Result<Self, store::Error> {
-        let locations = store.locations()?;
-        let recovered =
-            locations.iter().map(|location| location.recover(nonce())).collect::<Result<Vec<_>, _>>()?;
-        let facts: Vec<_> = recovered.iter().map(|recovered| &recovered.facts).collect();
-        Coordinator::check(&facts)?;
-        shared.coordinate(|coordinator| *coordinator = Coordinator::recover(&facts));
+        let found = recover_all(&store, &shared, nonce)?;
         let mut registry = Self { store, domains: BTreeMap::new(), replicas: Replicas::default(), shared };
-        for (location, recovered) in locations.into_iter().zip(recovered) {
-            let charter = recovered.facts.charter().clone();
-            let recovered = match registry.shared.coordinate(|it| it.void_from(charter.identity)) {
-                None => Some(recovered),
-                void_from => {
-                    info!(domain = %charter.name, void_from, "dropping a commit that another domain never stored");
-                    drop(recovered);
-                    // If the disk refuses, the domain's shard keeps trying, and says why not.
-                    location.recover_voiding(nonce(), void_from).ok()
-                }
-            };
-            let direct = registry.shared.status.io.direct;
-            registry.open(location, charter, recovered.map(|it| Loaded::new(it, direct)).transpose()?);
-        }
+        found.into_iter().for_each(|(location, charter, loaded)| registry.open(location, charter, loaded));
         Ok(registry)
     }
 

@@ -10,14 +10,15 @@ use topology::Machine;
 
 use super::config::Config;
 use super::entropy::Entropy;
-use super::loading::Loaded;
+use super::loading::{Loaded, recover_all};
 use super::mailbox::{Inbox, Message, mailbox};
 use super::shared::{Routes, Shared, Users, no_such_domain};
 use super::tenant::{Env, Tenant};
 use crate::buffers::Buffers;
-use crate::domain::{Call, Charter, ConnectionId, Now};
+use crate::domain::{Call, Charter, ConnectionId, Now, commit_across};
 use crate::pool::{Job, Pool};
-use crate::protocol::{Answer, DomainRequest, IoEngine, IoStatus, PROTOCOL_VERSION, Status};
+use crate::protocol::{Answer, Changes, CommitAcross, CommitPart, DomainRequest, Error, Text};
+use crate::protocol::{IoEngine, IoStatus, PROTOCOL_VERSION, Status};
 use crate::store::{self, Store};
 
 const IO: IoStatus = IoStatus { engine: IoEngine::IoUring, direct: true };
@@ -80,21 +81,27 @@ impl Standalone {
         };
         let mut daemon = Self { env, inbox, jobs, tenants: BTreeMap::new(), answers: Vec::new() };
         store.settle()?;
-        store.locations()?.into_iter().try_for_each(|location| daemon.open(location))?;
+        let shared = daemon.env.shared.clone();
+        for (location, charter, loaded) in recover_all(&store, &shared, || shared.entropy.nonce())? {
+            daemon.open(location, charter, loaded);
+        }
         for charter in wanted {
-            if daemon.env.shared.routes.shard_of(&charter.name).is_none() {
-                daemon.open(store.create(charter.clone())?)?;
+            if shared.routes.shard_of(&charter.name).is_none() {
+                let location = store.create(charter.clone())?;
+                let recovered = location.recover(shared.entropy.nonce())?;
+                daemon.open(
+                    location,
+                    recovered.facts.charter().clone(),
+                    Some(Loaded::new(recovered, IO.direct)?),
+                );
             }
         }
         Ok(daemon)
     }
 
-    fn open(&mut self, location: store::Location) -> Result<(), store::Error> {
-        let recovered = location.recover(self.env.shared.entropy.nonce())?;
-        let (charter, loaded) = (recovered.facts.charter().clone(), Loaded::new(recovered, IO.direct)?);
+    fn open(&mut self, location: store::Location, charter: Charter, loaded: Option<Loaded>) {
         self.env.shared.routes.insert(charter.name.clone(), 0);
-        self.tenants.insert(location.number, Tenant::new(location, charter, Some(loaded.into()), &self.env));
-        Ok(())
+        self.tenants.insert(location.number, Tenant::new(location, charter, loaded.map(Box::new), &self.env));
     }
 
     pub fn set_time(&mut self, now: Now) {
@@ -102,10 +109,45 @@ impl Standalone {
     }
 
     pub fn handle(&mut self, call: Call, request: DomainRequest) {
-        match self.tenants.values_mut().find(|tenant| tenant.name() == request.domain()) {
-            Some(tenant) => tenant.handle(call, request, 0, &self.env),
-            None => self.answers.push((call, Err(no_such_domain(request.domain())))),
+        match named(&mut self.tenants, request.domain()) {
+            Ok(tenant) => tenant.handle(call, request, 0, &self.env),
+            Err(error) => self.answers.push((call, Err(error))),
         }
+    }
+
+    /// False while it must wait for a log to grow. Nothing of its connection may overtake it.
+    pub fn is_ready_for(&mut self, request: &CommitAcross) -> Result<bool, Error> {
+        request.parts.iter().try_fold(true, |is_ready, part| {
+            Ok(is_ready
+                & named(&mut self.tenants, &part.domain)?.make_ready_for(part, self.env.now, &self.env)?)
+        })
+    }
+
+    /// Call it once `is_ready_for` it says anything but false.
+    pub fn commit_across(&mut self, call: Call, request: CommitAcross) {
+        if let Err(error) = self.is_ready_for(&request) {
+            return self.answers.push((call, Err(error)));
+        }
+        let mut tenants: BTreeMap<_, _> =
+            self.tenants.values_mut().map(|tenant| (tenant.name().clone(), tenant)).collect();
+        let take_part = |part: &CommitPart| Some(tenants.remove(&part.domain)?.take_part(call.connection, 0));
+        let mut domains: Vec<_> = request.parts.iter().filter_map(take_part).collect();
+        if let Some(tie) = commit_across(&mut domains, call, request) {
+            self.env.shared.coordinate(|coordinator| coordinator.add(&tie));
+        }
+    }
+
+    /// For a domain whose readers may have to wait for its partners: the keys under `prefix` that were last
+    /// written above `after_index`, as far as the coordinator holds them to be certain.
+    pub fn peek_in_doubt(&mut self, name: &Text, prefix: &str, after_index: u64) -> Option<Changes> {
+        let domain = named(&mut self.tenants, name).ok()?.domain().filter(|domain| domain.is_in_doubt())?;
+        let doubt =
+            self.env.shared.coordinate(|coordinator| coordinator.first_doubt(domain.charter().identity));
+        let index = doubt.map_or(u64::MAX, |index| index - 1).min(domain.visible());
+        let mut changes = if index > after_index { domain.peek(prefix.into()) } else { Vec::new() };
+        changes.retain(|entry| after_index < entry.version && entry.version <= index);
+        changes.sort_by_key(|entry| entry.version);
+        Some(Changes { index, changes })
     }
 
     pub fn disconnect(&mut self, connection: ConnectionId) {
@@ -133,15 +175,16 @@ impl Standalone {
                 self.tenants.get_mut(&number).expect("a domain outlasts its jobs").finished(job, &self.env);
             }
             Ok(Message::Response { call, response, .. }) => self.answers.push((call, response.answer)),
+            Ok(Message::Wake(_)) => {}
             Ok(_) => unreachable!("only other shards and the control thread send the other messages"),
             Err(_) => return false,
         }
         true
     }
 
-    /// Ends a turn.
-    pub fn advance(&mut self) {
-        self.tenants.values_mut().for_each(|tenant| _ = tenant.advance(&mut self.env));
+    /// Ends a domain's turn.
+    pub fn advance(&mut self, name: &Text) {
+        _ = named(&mut self.tenants, name).map(|tenant| tenant.advance(&mut self.env));
     }
 
     pub fn take_answers(&mut self) -> Vec<(Call, Answer)> {
@@ -156,4 +199,8 @@ impl Standalone {
         let seal = |tenant: &Tenant| tenant.log_end().is_some_and(|(files, end)| files.seal(end).is_ok());
         self.tenants.values().filter(|tenant| !seal(tenant)).count() == 0
     }
+}
+
+fn named<'a>(tenants: &'a mut BTreeMap<u64, Tenant>, name: &Text) -> Result<&'a mut Tenant, Error> {
+    tenants.values_mut().find(|tenant| tenant.name() == name).ok_or_else(|| no_such_domain(name))
 }

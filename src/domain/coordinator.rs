@@ -13,7 +13,7 @@ use super::record::Tie;
 use super::{Charter, Digest, Domain, Facts, Now};
 use crate::protocol::Text;
 
-#[derive(Clone, Default, Hash)]
+#[derive(Clone, Default, PartialEq, Hash)]
 struct Member {
     name: Text,
     /// The ties that are not certain, each with its index here.
@@ -26,7 +26,7 @@ struct Member {
 }
 
 /// One for all the domains of a daemon.
-#[derive(Clone, Default, Hash)]
+#[derive(Clone, Default, PartialEq, Hash)]
 pub struct Coordinator {
     members: BTreeMap<Digest, Member>,
     woken: Vec<Text>,
@@ -94,8 +94,12 @@ impl Coordinator {
 
     /// The first of the records that must be made void, durably, before the domain is served again.
     pub fn void_from(&self, identity: Digest) -> Option<u64> {
-        let member = self.members.get(&identity).filter(|member| member.is_doomed)?;
-        member.doubts.front().map(|(index, _)| *index)
+        self.first_doubt(identity).filter(|_| self.members[&identity].is_doomed)
+    }
+
+    /// The index of the domain's first tie that is not certain.
+    pub fn first_doubt(&self, identity: Digest) -> Option<u64> {
+        self.members.get(&identity)?.doubts.front().map(|(index, _)| *index)
     }
 
     /// The domain starts to be served.

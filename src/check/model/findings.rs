@@ -2,7 +2,7 @@
 
 use stateright::Property;
 
-use super::Explorer;
+use super::{Explorer, SetupName};
 
 macro_rules! findings {
     (always { $($invariant:ident $invariant_name:literal,)* } sometimes { $($sight:ident $sight_name:literal,)* }) => {
@@ -34,6 +34,7 @@ findings! {
         EffectEarly "no_effect_before_its_commit",
         FreedEarly "no_buffer_freed_under_a_device",
         LateResultUsed "no_late_result_is_used",
+        Torn "a_transfer_is_whole_or_absent",
     }
     sometimes {
         WindowA "window_a",
@@ -54,6 +55,22 @@ findings! {
         ChildCommitted "child_committed",
         LateCompletion "late_device_completion",
         Redelivery "effect_delivered_again",
+        TransferCommitted "transfer_committed",
+        TransferRepeated "transfer_repeated",
+        TransferRefused "transfer_refused",
+        TransferRecovered "transfer_kept_by_recovery",
+        TransferVoided "transfer_made_void",
+        PartnerDoomed "partner_taken_down",
+    }
+}
+
+/// The sights that a set-up is there to show.
+pub fn aims(setup: SetupName) -> &'static [(&'static str, Finding)] {
+    let (local, across) = SIGHTS.split_at(Finding::TransferCommitted as usize - INVARIANTS.len());
+    match setup {
+        SetupName::Default => local,
+        SetupName::Transfer => across,
+        SetupName::Snapshot | SetupName::Lease | SetupName::NewKey => &[],
     }
 }
 

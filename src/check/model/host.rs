@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use xxhash_rust::xxh3::Xxh3Default;
@@ -25,15 +26,22 @@ pub enum Input<'a> {
     /// Everybody who waits is told of a failed write, and the core starts again from the log.
     Restart {
         is_batch_kept: bool,
+        void_from: Option<u64>,
     },
     Wait {
         milliseconds: u64,
     },
 }
 
-/// What a recovery would find.
+#[derive(Clone, Default, Hash)]
+struct Log {
+    records: Vec<u8>,
+    voids: Vec<RangeInclusive<u64>>,
+}
+
+/// What a recovery would find, unless a partner's log makes some of it void.
 pub struct Durable {
-    log: Vec<u8>,
+    log: Log,
     pub entries: Vec<Entry>,
     /// The `op` and index of each decision, and whether it is a commit.
     pub decisions: Vec<(Text, u64, bool)>,
@@ -43,8 +51,8 @@ pub struct Host {
     pub domain: Domain,
     pub flight: Option<Batch>,
     pub durable: Arc<Durable>,
-    /// What a reader sees.
-    pub visible: Vec<Entry>,
+    /// What a reader sees. `None` while it must wait for another domain.
+    pub visible: Option<Vec<Entry>>,
     starts: u8,
     now: Now,
     fingerprint: u128,
@@ -75,26 +83,45 @@ fn fingerprint(value: impl Hash) -> u128 {
     hasher.digest128()
 }
 
-fn recover(charter: &Charter, log: &[u8], starts: u8, now: Now) -> Domain {
-    let mut facts = Facts::new(charter.clone());
-    facts.replay(log).expect("the core reads what it wrote");
-    Domain::start(facts, Limits::default(), [SEED.wrapping_add(starts); _], now)
+impl Log {
+    fn replay(&self, charter: &Charter) -> Facts {
+        let mut facts = Facts::new(charter.clone());
+        facts.leave_out(self.voids.clone());
+        facts.replay(&self.records).expect("the core reads what it wrote");
+        facts
+    }
+
+    fn recover(&self, charter: &Charter, starts: u8, now: Now) -> Domain {
+        let mut seed = [starts; _];
+        seed[0] = charter.identity.0[0];
+        Domain::start(self.replay(charter), Limits::default(), seed, now)
+    }
+
+    /// What asks for no flush is as good as lost.
+    fn with(&self, batch: Option<&Batch>) -> Self {
+        let mut log = self.clone();
+        log.records.extend(batch.filter(|batch| batch.flush).into_iter().flat_map(|batch| &batch.records));
+        log
+    }
 }
 
-fn scan(mut domain: Domain, now: Now) -> Vec<Entry> {
+fn scan(mut domain: Domain, now: Now) -> Option<Vec<Entry>> {
     let request = StateScan { domain: domain.charter().name.clone(), ..StateScan::default() };
     domain.handle(call(0, 0), request.into(), now);
-    match domain.take_replies().next() {
-        Some((_, Ok(Reply::Scanned(scanned)))) => scanned.entries,
-        _ => unreachable!("a scan is answered at once"),
+    match domain.take_replies().next()? {
+        (_, Ok(Reply::Scanned(scanned))) => Some(scanned.entries),
+        _ => unreachable!("that is the method's result"),
     }
 }
 
 impl Durable {
-    fn of(charter: &Charter, log: Vec<u8>) -> Arc<Self> {
-        let decisions = Record::decode_batch(&log).flatten().filter_map(Record::into_decision);
+    fn of(charter: &Charter, log: Log) -> Arc<Self> {
+        let is_valid = |record: &Record| !log.voids.iter().any(|void| void.contains(&record.index));
+        let decisions =
+            Record::decode_batch(&log.records).flatten().filter(is_valid).filter_map(Record::into_decision);
         let decisions = decisions.map(|info| (info.op, info.index, info.payload_digest.is_some())).collect();
-        let entries = scan(recover(charter, &log, 0, Now::default()), Now::default());
+        let entries =
+            scan(log.recover(charter, 0, Now::default()), Now::default()).expect("nothing is in doubt");
         Arc::new(Self { log, entries, decisions })
     }
 }
@@ -102,7 +129,13 @@ impl Durable {
 impl Host {
     pub fn create(settings: DomainCreate, number: u8) -> Arc<Self> {
         let (charter, now) = (Charter::new(settings, Digest([SEED + number; _]), ROOT_UID), Now::default());
-        Self::new(recover(&charter, &[], 0, now), None, Durable::of(&charter, Vec::new()), 0, now)
+        Self::new(
+            Log::default().recover(&charter, 0, now),
+            None,
+            Durable::of(&charter, Log::default()),
+            0,
+            now,
+        )
     }
 
     fn new(domain: Domain, flight: Option<Batch>, durable: Arc<Durable>, starts: u8, now: Now) -> Arc<Self> {
@@ -122,6 +155,16 @@ impl Host {
         self.domain.high_water_marks().0
     }
 
+    /// As a start would find them.
+    pub fn stored_facts(&self, is_batch_kept: bool) -> Facts {
+        self.durable.log.with(self.flight.as_ref().filter(|_| is_batch_kept)).replay(self.domain.charter())
+    }
+
+    /// Takes a copy of its core, to which something was done outside.
+    pub fn replace(&self, domain: Domain) -> Outcome {
+        Self::end_turn(domain, self.flight.clone(), self.durable.clone(), self.starts, self.now, Vec::new())
+    }
+
     pub fn take(&self, input: &Input) -> Outcome {
         STEPS.with_borrow_mut(|steps| {
             if steps.len() >= REMEMBERED_STEPS_MAX {
@@ -135,24 +178,39 @@ impl Host {
         let (mut domain, mut flight, mut durable) =
             (self.domain.clone(), self.flight.clone(), self.durable.clone());
         let (mut starts, mut now, mut answers) = (self.starts, self.now, Vec::new());
-        if let (Input::Store | Input::Restart { is_batch_kept: true }, Some(batch)) = (input, &flight) {
-            // What asks for no flush is as good as lost.
-            let records = if batch.flush { &batch.records[..] } else { &[] };
-            durable = Durable::of(domain.charter(), [&durable.log, records].concat());
+        if let (Input::Store | Input::Restart { is_batch_kept: true, .. }, Some(batch)) = (input, &flight) {
+            durable = Durable::of(domain.charter(), durable.log.with(Some(batch)));
         }
         match *input {
             Input::Request(id, request) => domain.handle(call(1, id), request.clone(), now),
             Input::Store => domain.stored(flight.take().expect("a batch is in flight"), now),
-            Input::Restart { .. } => {
+            Input::Restart { void_from, .. } => {
                 (starts, flight) = (starts + 1, None);
-                let recovered = recover(domain.charter(), &durable.log, starts, now);
+                if let Some(first) = void_from {
+                    let mut log = durable.log.clone();
+                    let last = log.replay(domain.charter()).index();
+                    log.voids.extend((first <= last).then_some(first..=last));
+                    durable = Durable::of(domain.charter(), log);
+                }
+                let recovered = durable.log.recover(domain.charter(), starts, now);
                 let error = ErrorKind::Unavailable.because("a write to the log failed");
                 answers = std::mem::replace(&mut domain, recovered).close(&error).0;
             }
             Input::Wait { milliseconds } => now.monotonic_ms += milliseconds,
         }
+        Self::end_turn(domain, flight, durable, starts, now, answers)
+    }
+
+    fn end_turn(
+        mut domain: Domain,
+        flight: Option<Batch>,
+        durable: Arc<Durable>,
+        starts: u8,
+        now: Now,
+        mut answers: Vec<(Call, Answer)>,
+    ) -> Outcome {
         domain.tick(now);
-        flight = flight.or_else(|| domain.take_batch());
+        let flight = flight.or_else(|| domain.take_batch());
         answers.extend(domain.take_replies());
         let numbered = |(Call { id, .. }, answer)| match id {
             Id::Number(id) => (id, answer),

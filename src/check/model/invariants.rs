@@ -11,7 +11,7 @@ use super::world::{Stage, World};
 use crate::protocol::{Answer, Claims, Decision, Entry, KeyStatus, Reply};
 
 /// The index at which the part of this name took effect.
-fn index_in(entries: &[Entry], name: &str) -> Option<u64> {
+pub fn index_in(entries: &[Entry], name: &str) -> Option<u64> {
     entries.iter().find(|entry| entry.key == name).map(|entry| entry.version)
 }
 
@@ -20,19 +20,26 @@ impl Turn<'_> {
         let (setup, host) = (self.setup, self.world.hosts[domain].clone());
         let durable = &host.durable;
         for (number, part) in setup.parts.iter().enumerate() {
-            let [was_seen, is_seen, was_kept, is_kept] =
-                [&before.visible, &host.visible, &before.durable.entries, &durable.entries]
-                    .map(|entries| index_in(entries, part.name));
-            self.world.found.note(Finding::VisibleEarly, is_seen > is_kept);
-            self.world.found.note(Finding::Lost, is_seen < was_seen);
+            let [was_kept, is_kept] = [&before.durable, durable].map(|it| index_in(&it.entries, part.name));
+            if let Some(is_seen) = host.visible.as_ref().map(|entries| index_in(entries, part.name)) {
+                let World { shown, found, .. } = &mut self.world;
+                found.note(Finding::VisibleEarly, is_seen > is_kept);
+                found.note(Finding::Lost, is_seen < was_kept.filter(|index| *index <= shown[domain]));
+                shown[domain] = shown[domain].max(is_seen.unwrap_or(0));
+            }
             if let Some(index) = is_kept.filter(|_| is_kept != was_kept) {
                 self.check_commit(domain, number, index);
             }
         }
         if !Arc::ptr_eq(durable, &before.durable) {
-            self.world
-                .found
-                .note(Finding::DecidedTwice, !durable.decisions.iter().map(|(op, ..)| op).all_unique());
+            let World { shown, found, .. } = &mut self.world;
+            found.note(Finding::DecidedTwice, !durable.decisions.iter().map(|(op, ..)| op).all_unique());
+            for gone in
+                before.durable.decisions.iter().filter(|decision| !durable.decisions.contains(decision))
+            {
+                found.note(Finding::Lost, gone.1 <= shown[domain]);
+                found.note(Finding::TransferVoided, true);
+            }
         }
     }
 
@@ -63,9 +70,10 @@ impl Turn<'_> {
     }
 
     pub fn check_answer(&mut self, domain: usize, asker: Asker, answer: &Answer) {
-        let World { hosts, worker, found, .. } = &mut self.world;
+        let World { hosts, shown, worker, found, .. } = &mut self.world;
         let durable = &hosts[domain].durable;
-        let is_logged = |index: u64, is_commit| {
+        let mut is_logged = |index: u64, is_commit| {
+            shown[domain] = shown[domain].max(index);
             durable.decisions.iter().any(|found| (found.1, found.2) == (index, is_commit))
         };
         if let (Some(receipt), Asker::Part(part) | Asker::Deaf(part)) =
@@ -111,7 +119,8 @@ impl Turn<'_> {
         let Some(part) = self.setup.parts.iter().position(|part| part.has_effect) else { return };
         let (domain, name, player) =
             (self.setup.domain_of(part), self.setup.parts[part].name, &before.players[part]);
-        let was_visible = index_in(&before.hosts[domain].visible, name).is_some();
+        let was_visible =
+            before.hosts[domain].visible.iter().any(|entries| index_in(entries, name).is_some());
         let is_durable = index_in(&self.world.hosts[domain].durable.entries, name).is_some();
         let window = match player.stage {
             _ if before.worker.is_done => return,

@@ -1,5 +1,6 @@
 //! `smpdc model`: every order of a few clients' steps, faults and stores, around the production core.
 
+mod across;
 mod findings;
 mod host;
 mod invariants;
@@ -19,7 +20,7 @@ pub use replay::{Replayed, replay};
 pub use setups::{Bounds, Setup, SetupName};
 pub use valence::{Valence, valence};
 
-use findings::{INVARIANTS, SIGHTS};
+use findings::{INVARIANTS, aims};
 use world::{Action, World};
 
 /// Rises when a trace of an earlier one may no longer replay.
@@ -97,8 +98,9 @@ pub struct Environment {
 pub fn check(name: SetupName, bounds: Bounds, threads: usize, transitions_max: usize) -> Evidence {
     let (setup, started) = (Setup { bounds, ..Setup::named(name) }, Instant::now());
     let explorer = || Explorer(setup.clone()).checker().target_state_count(transitions_max);
-    // A weak set-up is small, and in the other one violation is enough.
-    let finish = if name == SetupName::Default { HasDiscoveries::AnyFailures } else { HasDiscoveries::All };
+    // A weak set-up is small, and in the others one violation is enough.
+    let is_weak = aims(name).is_empty();
+    let finish = if is_weak { HasDiscoveries::All } else { HasDiscoveries::AnyFailures };
     let explore = |threads| explorer().finish_when(finish.clone()).threads(threads).spawn_bfs().join();
     let mut checker = explore(threads);
     if threads > 1 && INVARIANTS.iter().any(|(invariant, _)| checker.discovery(invariant).is_some()) {
@@ -116,9 +118,9 @@ pub fn check(name: SetupName, bounds: Bounds, threads: usize, transitions_max: u
         .filter_map(&mut trace)
         .map(|(invariant, trace)| Violation { invariant, trace })
         .collect();
-    let reached: BTreeMap<_, _> = SIGHTS.iter().filter_map(trace).collect();
+    let reached: BTreeMap<_, _> = aims(name).iter().filter_map(trace).collect();
     let (states, transitions) = (checker.unique_state_count(), checker.state_count());
-    let exhaustive = transitions < transitions_max && (violations.is_empty() || name != SetupName::Default);
+    let exhaustive = transitions < transitions_max && (violations.is_empty() || is_weak);
     let result = serde_json::json!([
         MODEL_VERSION,
         setup,
@@ -128,7 +130,7 @@ pub fn check(name: SetupName, bounds: Bounds, threads: usize, transitions_max: u
         Vec::from_iter(reached.keys())
     ]);
     Evidence {
-        unreached: SIGHTS
+        unreached: aims(name)
             .iter()
             .map(|(sight, _)| *sight)
             .filter(|sight| !reached.contains_key(*sight))

@@ -1,7 +1,7 @@
 //! Steps through a trace, beside a real daemon that is sent the same requests and killed at the same crashes.
 //!
 //! A real disk cannot be stopped between a decision and its flush. So each request is sent in the step in which
-//! the model answers it, and one whose decision a crash takes back is never sent.
+//! the model answers it, and one whose decision a crash or a failed write takes back is never sent.
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader, Write};
@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 
 use super::findings::INVARIANTS;
 use super::steps::{LEASE_MS, Message};
@@ -19,7 +19,7 @@ use super::world::{Action, World};
 use super::{MODEL_VERSION, Setup, Traces};
 use crate::bench::Server;
 use crate::protocol::wire::{Encoding, Id, encode_reply, encode_request};
-use crate::protocol::{Answer, DomainRequest};
+use crate::protocol::{Answer, Decision, Error, ErrorKind, Reply};
 
 const ANSWER_WAIT: Duration = Duration::from_secs(30);
 
@@ -45,7 +45,7 @@ struct Mirror {
     /// The daemon's fences, branches and claims, by the model's.
     tokens: HashMap<String, Json>,
     /// In the order in which the model was asked.
-    unanswered: Vec<(u64, Box<DomainRequest>)>,
+    unanswered: Vec<(u64, &'static str, Json)>,
 }
 
 pub fn replay(traces: &Traces, trace: &[String], directory: &Path) -> Result<Vec<Replayed>> {
@@ -67,23 +67,18 @@ pub fn replay(traces: &Traces, trace: &[String], directory: &Path) -> Result<Vec
         let impossible = || format!("step {number}, {step:?}, cannot come next in this model");
         let action =
             actions.into_iter().find(|action| action.describe(&setup) == *step).with_context(impossible)?;
-        let kept = match action {
-            Action::Crash { kept } => Some(kept),
-            Action::FailWrite { domain, is_batch_kept } => Some(u8::from(is_batch_kept) << domain),
-            _ => None,
-        };
-        // The daemon must decide what the crash leaves on the disk, although no client hears of it.
-        for domain in (0..setup.domains.len()).filter(|domain| kept.unwrap_or(0) >> domain & 1 == 1) {
-            world.after(&setup, Action::Store(domain), Some(&mut messages));
-        }
-        world =
-            world.after(&setup, action, kept.is_none().then_some(&mut messages)).with_context(impossible)?;
+        answer_what_lands(&setup, world.clone(), action, &mut messages);
+        world = world.after(&setup, action, Some(&mut messages)).with_context(impossible)?;
         let exchanges = mirror.follow(messages)?;
-        if kept.is_some() {
-            mirror.restart()?;
-        } else if action == Action::Wait {
+        match action {
+            Action::Crash { .. } => {
+                mirror.unanswered.clear();
+                mirror.restart()?;
+            }
+            Action::FailWrite { .. } => mirror.restart()?,
             // The daemon's clock leaves out its stalls.
-            std::thread::sleep(Duration::from_millis(2 * LEASE_MS));
+            Action::Wait => std::thread::sleep(Duration::from_millis(2 * LEASE_MS)),
+            _ => {}
         }
         steps.push(Replayed {
             step: step.clone(),
@@ -92,6 +87,30 @@ pub fn replay(traces: &Traces, trace: &[String], directory: &Path) -> Result<Vec
         });
     }
     Ok(steps)
+}
+
+/// The daemon must decide what a crash or a failed write leaves on the disk, although no client hears of it.
+fn answer_what_lands(setup: &Setup, mut world: World, action: Action, messages: &mut Vec<Message>) {
+    let domains = 0..setup.domains.len();
+    let steps: Vec<Action> = match action {
+        Action::Crash { kept } => {
+            let stores = domains.clone().filter(|domain| kept >> domain & 1 == 1).map(Action::Store);
+            // In the first round each says what it has stored, and in the second each hears the verdict.
+            stores.chain(domains.clone().chain(domains).map(Action::Exchange)).collect()
+        }
+        Action::FailWrite { domain, is_batch_kept: true } => vec![Action::Store(domain)],
+        _ => Vec::new(),
+    };
+    for step in steps {
+        world = world.after(setup, step, Some(messages)).unwrap_or(world);
+    }
+}
+
+fn is_told_of_a_failure(answer: &Answer) -> bool {
+    matches!(
+        answer,
+        Ok(Reply::Decision(Decision::UnknownDecision)) | Err(Error { kind: ErrorKind::Unavailable, .. })
+    )
 }
 
 fn connect(server: &Server) -> Result<BufReader<UnixStream>> {
@@ -103,7 +122,6 @@ fn connect(server: &Server) -> Result<BufReader<UnixStream>> {
 impl Mirror {
     fn restart(&mut self) -> Result<()> {
         self.server.restart()?;
-        self.unanswered.clear();
         self.stream = connect(&self.server)?;
         Ok(())
     }
@@ -113,20 +131,23 @@ impl Mirror {
         let mut answers = Vec::new();
         for message in messages {
             match message {
-                Message::Request(id, request) => self.unanswered.push((id, request)),
+                Message::Request(id, method, params) => self.unanswered.push((id, method, params)),
                 Message::Answer(id, answer) => answers.push((id, answer)),
             }
         }
         let (mut due, mut bytes) = (Vec::new(), Vec::new());
-        for (id, request) in std::mem::take(&mut self.unanswered) {
+        for (id, method, mut params) in std::mem::take(&mut self.unanswered) {
             let Some(position) = answers.iter().position(|answer| answer.0 == id) else {
-                self.unanswered.push((id, request));
+                self.unanswered.push((id, method, params));
                 continue;
             };
-            let mut params = json!(request);
+            let (_, answer) = answers.remove(position);
+            if is_told_of_a_failure(&answer) {
+                continue;
+            }
             self.translate(&mut params);
-            encode_request(Encoding::Json, due.len() as u64, request.method(), &params, &mut bytes);
-            due.push((request.method(), as_json(&answers.remove(position).1)?));
+            encode_request(Encoding::Json, due.len() as u64, method, &params, &mut bytes);
+            due.push((method, as_json(&answer)?));
         }
         self.stream.get_mut().write_all(&bytes)?;
         let lines = (&mut self.stream).lines().take(due.len());

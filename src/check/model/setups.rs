@@ -1,8 +1,12 @@
 //! Who takes part in a model, and how much may go wrong.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::Isolation;
+
+pub const DOMAINS_MAX: usize = 3;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
@@ -10,6 +14,8 @@ pub enum SetupName {
     /// Clients that keep the rules
     #[default]
     Default,
+    /// Clients that keep the rules, and commit across three domains
+    Transfer,
     /// Weak: two branches in a `snapshot` domain, which allows write skew
     Snapshot,
     /// Weak: an owner that checks its lease, and then commits with no role's fence
@@ -46,6 +52,8 @@ pub enum Style {
     NewKey,
     /// Aborts the key.
     Abort,
+    /// Goes wherever the part before it goes, in one commit across their domains.
+    Partner,
 }
 
 /// One client's one operation. It also adds 1 to a key of its own name, which shows whether it took effect.
@@ -92,6 +100,22 @@ impl Setup {
                     Part { name: "rival", owner: 1, ..second },
                 ],
             ),
+            SetupName::Transfer => {
+                let part = |name, style, owner, key| Part { name, style, owner, key, ..Part::default() };
+                let owners = [("A", 0), ("B", 1), ("C", 2), ("D", 2)];
+                let parts = vec![
+                    Part { has_effect: true, ..part("a-to-b", Style::Blind, 0, "k1") },
+                    part("b-from-a", Style::Partner, 1, "k1"),
+                    part("b-to-c", Style::Blind, 1, "k2"),
+                    part("c-from-b", Style::Partner, 2, "k2"),
+                    part("rival", Style::Blind, 3, "k2"),
+                ];
+                Self {
+                    domains: vec!["a", "b", "c"],
+                    owners: owners.map(|(name, domain)| Owner { name, domain }).into(),
+                    ..Self::of(Bounds { takeovers: 1, crashes: 1, losses: 0, repeats: 1 }, parts)
+                }
+            }
             SetupName::Snapshot => {
                 Self { isolation: Isolation::Snapshot, ..Self::of(none, vec![first, second]) }
             }
@@ -123,6 +147,12 @@ impl Setup {
 
     pub fn domain_of(&self, part: usize) -> usize {
         self.owners[self.parts[part].owner].domain
+    }
+
+    /// The part and its partner, if it has one.
+    pub fn commit_of(&self, part: usize) -> Range<usize> {
+        let has_partner = self.parts.get(part + 1).is_some_and(|next| next.style == Style::Partner);
+        part..part + 1 + usize::from(has_partner)
     }
 
     pub fn has_leases(&self) -> bool {

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use serde::Serialize;
+
 use super::findings::{Finding, Findings};
-use super::host::{Host, Input};
+use super::host::{self, Host, Input};
 use super::setups::{Setup, Style};
 use super::world::{Action, Device, Holder, Loss, Player, Stage, Worker, World};
 use crate::domain::Attachment;
@@ -23,7 +25,7 @@ pub enum Asker {
 }
 
 impl Asker {
-    fn id(self) -> u64 {
+    pub fn id(self) -> u64 {
         (match self {
             Self::Part(part) => 4 * part,
             Self::Deaf(part) => 4 * part + 1,
@@ -40,7 +42,7 @@ impl Asker {
 
 /// What passed between the clients and the daemon, with its id.
 pub enum Message {
-    Request(u64, Box<DomainRequest>),
+    Request(u64, &'static str, serde_json::Value),
     Answer(u64, Answer),
 }
 
@@ -60,6 +62,8 @@ impl World {
                 .zip(0..)
                 .map(|(settings, number)| Host::create(settings, number))
                 .collect(),
+            coordinator: (setup.domains.len() > 1).then(Arc::default),
+            shown: [0; _],
             players: vec![Player::default(); setup.parts.len()],
             holders: vec![Holder::default(); setup.owners.len()],
             worker: Worker::default(),
@@ -72,6 +76,7 @@ impl World {
         let mut turn = Turn { setup, world, messages };
         for (domain, name) in setup.domains.iter().enumerate() {
             let Some(owner) = setup.owners.iter().position(|owner| owner.domain == domain) else { continue };
+            turn.join(domain);
             turn.acquire(owner);
             turn.give(domain, &Input::Store, true);
             if setup.has_leases() {
@@ -85,10 +90,11 @@ impl World {
         turn.world
     }
 
-    /// `None` if the buffer refuses the step.
+    /// `None` if the buffer refuses the step, or the coordinator has no news.
     pub fn after(&self, setup: &Setup, action: Action, messages: Option<&mut Vec<Message>>) -> Option<Self> {
         let mut turn = Turn { setup, world: Self { found: Findings::default(), ..self.clone() }, messages };
         turn.take(action)?;
+        turn.check_transfers();
         let World { device, found, .. } = &mut turn.world;
         found.note(Finding::FreedEarly, device.buffer.is_retired() && device.running.is_some());
         if device.buffer.is_retired() {
@@ -173,12 +179,12 @@ impl Turn<'_> {
                 self.send(part, Stage::Sent, CommitAbort { domain, fence, op, ..Default::default() });
             }
             Action::Repeat(part) => {
-                let request = DomainRequest::clone(self.world.players[part].echo.as_ref()?);
+                let request = self.world.players[part].echo.clone()?;
                 self.world.left.repeats -= 1;
                 if self.world.left.repeats == 0 {
                     self.world.players.iter_mut().for_each(|player| player.echo = None);
                 }
-                self.ask(self.setup.domain_of(part), Asker::Deaf(part), request);
+                self.deliver(part, Asker::Deaf(part), &request);
             }
             Action::Claim(number) => {
                 let (domain, target) = (self.setup.domains[number].into(), TARGET.into());
@@ -199,10 +205,11 @@ impl Turn<'_> {
                 );
             }
             Action::Store(domain) => self.give(domain, &Input::Store, true),
+            Action::Exchange(domain) => self.exchange(domain)?,
             Action::Crash { kept } => {
-                let before = self.world.clone();
+                let (before, voids) = (self.world.clone(), self.settle_ties(kept));
                 (0..self.setup.domains.len())
-                    .for_each(|domain| self.restart(domain, kept >> domain & 1 == 1, false));
+                    .for_each(|domain| self.restart(domain, kept >> domain & 1 == 1, voids[domain], false));
                 self.note_window(&before);
                 self.world.left.crashes -= 1;
                 self.world.device = Device::default();
@@ -210,7 +217,7 @@ impl Turn<'_> {
             }
             Action::FailWrite { domain, is_batch_kept } => {
                 self.world.left.crashes -= 1;
-                self.restart(domain, is_batch_kept, true);
+                self.fail(domain, is_batch_kept);
             }
             Action::Wait => {
                 self.world.has_waited = true;
@@ -248,38 +255,58 @@ impl Turn<'_> {
                 self.world.players[part].keys_used += 1;
                 op = format!("{op}-{}", self.world.players[part].keys_used).into();
             }
-            Style::Branch | Style::Blind | Style::Abort => {}
+            Style::Branch | Style::Blind | Style::Abort | Style::Partner => {}
         }
-        let request: DomainRequest = match self.world.players[part].branch.clone() {
-            Some(branch) => {
-                BranchCommit { domain, branch, fence, op, writes, effects, ..Default::default() }.into()
+        let request = match self.world.players[part].branch.clone() {
+            Some(branch) => Request::Domain(
+                BranchCommit { domain, branch, fence, op, writes, effects, ..Default::default() }.into(),
+            ),
+            None if self.setup.commit_of(part).len() > 1 => {
+                let parts = self.setup.commit_of(part).map(|part| {
+                    let (domain, fence, (writes, effects)) =
+                        (self.domain_name(part), self.fence(part), self.payload(part));
+                    CommitPart { domain, fence, writes, effects, ..Default::default() }
+                });
+                Request::Across(CommitAcross { op, parts: parts.collect(), ..Default::default() }.into())
             }
-            None => CommitPropose { domain, fence, op, writes, effects, ..Default::default() }.into(),
+            None => Request::Domain(
+                CommitPropose { domain, fence, op, writes, effects, ..Default::default() }.into(),
+            ),
         };
-        let World { players, left, .. } = &mut self.world;
-        (players[part].stage, players[part].echo) =
-            (Stage::Sent, (left.repeats > 0).then(|| request.clone().into()));
+        let (request, World { players, left, .. }) = (Arc::new(request), &mut self.world);
+        let player = &mut players[part];
+        (player.stage, player.is_waiting) = (Stage::Sent, loss.is_none());
+        player.echo = (left.repeats > 0).then(|| request.clone());
         left.losses -= u16::from(loss.is_some());
         match loss {
-            None => self.send(part, Stage::Sent, request),
-            Some(Loss::Answer) => self.ask(self.setup.domain_of(part), Asker::Deaf(part), request),
+            None => self.deliver(part, Asker::Part(part), &request),
+            Some(Loss::Answer) => self.deliver(part, Asker::Deaf(part), &request),
             Some(Loss::Request) => {}
         }
     }
 
+    fn deliver(&mut self, part: usize, asker: Asker, commit: &Request) {
+        match commit {
+            Request::Domain(request) => self.ask(self.setup.domain_of(part), asker, request.clone()),
+            Request::Across(AcrossRequest::CommitAcross(request)) => self.ask_across(part, asker, request),
+            Request::Daemon(_) => unreachable!("that is no commit"),
+        }
+    }
+
     /// Branches are gone, and their clients know it. One that asked for a decision is in doubt.
-    fn restart(&mut self, domain: usize, is_batch_kept: bool, is_answered: bool) {
-        self.give(domain, &Input::Restart { is_batch_kept }, is_answered);
+    pub fn restart(&mut self, domain: usize, is_batch_kept: bool, void_from: Option<u64>, is_answered: bool) {
+        self.give(domain, &Input::Restart { is_batch_kept, void_from }, is_answered);
+        self.join(domain);
         let (setup, World { hosts, players, holders, reigns, device, .. }) = (self.setup, &mut self.world);
-        reigns.retain(|&(owner, index)| {
-            setup.owners[owner].domain != domain || index <= hosts[domain].decided()
-        });
+        let lost_from = void_from.unwrap_or(hosts[domain].decided() + 1);
+        reigns.retain(|&(owner, index)| setup.owners[owner].domain != domain || index < lost_from);
         for (_, player) in players.iter_mut().enumerate().filter(|(part, _)| setup.domain_of(*part) == domain)
         {
             if player.stage == Stage::Launched {
                 device.buffer.release();
             }
-            player.is_waiting = false;
+            // A transfer may be waiting in its other domain.
+            player.is_waiting &= is_answered;
             if !matches!(player.stage, Stage::Sent | Stage::Done) {
                 *player = Player { echo: player.echo.take(), ..Player::default() };
             }
@@ -296,24 +323,35 @@ impl Turn<'_> {
 
     fn ask(&mut self, domain: usize, asker: Asker, request: impl Into<DomainRequest>) {
         let request = request.into();
-        self.messages
-            .iter_mut()
-            .for_each(|all| all.push(Message::Request(asker.id(), request.clone().into())));
+        self.record(asker, request.method(), &request);
         self.give(domain, &Input::Request(asker.id(), &request), true);
     }
 
+    pub fn record(&mut self, asker: Asker, method: &'static str, params: &impl Serialize) {
+        self.messages
+            .iter_mut()
+            .for_each(|all| all.push(Message::Request(asker.id(), method, serde_json::json!(params))));
+    }
+
     fn give(&mut self, domain: usize, input: &Input, is_answered: bool) {
-        let (host, answers) = self.world.hosts[domain].take(input);
+        self.accept(domain, self.world.hosts[domain].take(input), is_answered);
+    }
+
+    pub fn accept(&mut self, domain: usize, (host, answers): host::Outcome, is_answered: bool) {
         let before = std::mem::replace(&mut self.world.hosts[domain], host);
         self.check_host(domain, &before);
         for (id, answer) in answers.iter().filter(|_| is_answered) {
             self.messages.iter_mut().for_each(|all| all.push(Message::Answer(*id, answer.clone())));
-            self.check_answer(domain, Asker::of(*id), answer);
-            self.hear(Asker::of(*id), answer);
+            if let Ok(Reply::DecisionAcross(whole)) = answer {
+                self.hear_across(Asker::of(*id), whole);
+            } else {
+                self.check_answer(domain, Asker::of(*id), answer);
+                self.hear(domain, Asker::of(*id), answer);
+            }
         }
     }
 
-    fn hear(&mut self, asker: Asker, answer: &Answer) {
+    pub fn hear(&mut self, domain: usize, asker: Asker, answer: &Answer) {
         let World { players, holders, worker, .. } = &mut self.world;
         match (asker, answer) {
             (Asker::Deaf(_), _) => {}
@@ -339,7 +377,11 @@ impl Turn<'_> {
                 player.is_waiting = false;
                 match (decision_in(answer), answer) {
                     (Some(Decision::StaleOwner { .. }), _) => {
-                        holders[self.setup.parts[part].owner].fence = None
+                        for part in
+                            self.setup.commit_of(part).filter(|&part| self.setup.domain_of(part) == domain)
+                        {
+                            holders[self.setup.parts[part].owner].fence = None;
+                        }
                     }
                     (Some(Decision::UnknownDecision), _) | (_, Ok(Reply::Empty(_))) => {}
                     (_, Err(Error { kind: ErrorKind::Unavailable, .. })) => {}

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use super::findings::Findings;
 use super::host::Host;
-use super::setups::{Bounds, Setup, Style};
+use super::setups::{Bounds, DOMAINS_MAX, Setup, Style};
 use crate::buffers::Buffer;
-use crate::domain::Attachment;
-use crate::protocol::{DomainRequest, Text};
+use crate::domain::{Attachment, Coordinator};
+use crate::protocol::{Request, Text};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Stage {
@@ -33,7 +33,7 @@ pub struct Player {
     pub seen: Arc<[Option<i64>]>,
     pub keys_used: u8,
     /// Its latest commit, while the network may still repeat one.
-    pub echo: Option<Arc<DomainRequest>>,
+    pub echo: Option<Arc<Request>>,
 }
 
 #[derive(Clone, Default, PartialEq, Hash)]
@@ -67,6 +67,10 @@ pub struct Device {
 pub struct World {
     /// One for each domain.
     pub hosts: Vec<Arc<Host>>,
+    /// `None` with one domain.
+    pub coordinator: Option<Arc<Coordinator>>,
+    /// For each domain, the highest index that an answer has shown or a reader could see.
+    pub shown: [u64; DOMAINS_MAX],
     pub players: Vec<Player>,
     pub holders: Vec<Holder>,
     pub worker: Worker,
@@ -101,6 +105,8 @@ pub enum Action {
     Claim(usize),
     Settle(usize),
     Store(usize),
+    /// A domain in doubt tells the coordinator what it has stored, and hears what is certain.
+    Exchange(usize),
     /// `kept` has a bit for each domain whose batch in flight reached the disk.
     Crash {
         kept: u8,
@@ -119,10 +125,15 @@ impl World {
         }
         let writing = (0..self.hosts.len()).filter(|&domain| self.hosts[domain].flight.is_some());
         actions.extend(writing.clone().map(Action::Store));
+        let in_doubt = (0..self.hosts.len()).filter(|&domain| self.hosts[domain].domain.is_in_doubt());
+        actions.extend(in_doubt.map(Action::Exchange));
         (0..self.players.len()).for_each(|part| self.player_actions(setup, part, actions));
         for (owner, holder) in self.holders.iter().enumerate() {
-            let mut players = setup.parts.iter().zip(&self.players);
-            let has_work = players.any(|(part, player)| part.owner == owner && player.stage != Stage::Done);
+            let has_work = (0..setup.parts.len()).any(|part| {
+                let is_open =
+                    setup.parts[part].style != Style::Partner && self.players[part].stage != Stage::Done;
+                is_open && setup.commit_of(part).any(|part| setup.parts[part].owner == owner)
+            });
             if has_work && holder.fence.is_none() && !holder.is_waiting && self.left.takeovers > 0 {
                 actions.push(Action::Acquire(owner));
             }
@@ -150,14 +161,15 @@ impl World {
     fn player_actions(&self, setup: &Setup, number: usize, actions: &mut Vec<Action>) {
         let (part, player) = (&setup.parts[number], &self.players[number]);
         actions.extend(player.echo.is_some().then_some(Action::Repeat(number)));
-        let has_fence = self.holders[part.owner].fence.is_some();
+        let has_fence =
+            setup.commit_of(number).all(|part| self.holders[setup.parts[part].owner].fence.is_some());
         let is_frozen = |parent: usize| {
             let Player { stage, branch, .. } = &self.players[parent];
             branch.is_some() && matches!(stage, Stage::Prepared | Stage::Sent | Stage::Done)
         };
         match (part.style, player.stage) {
             _ if player.is_waiting => {}
-            (_, Stage::Done) => {}
+            (Style::Partner, _) | (_, Stage::Done) => {}
             (Style::Abort, _) => actions.extend(has_fence.then_some(Action::Abort(number))),
             (Style::Branch | Style::Device | Style::Lease, Stage::Idle) => {
                 actions.extend(part.parent.is_none_or(is_frozen).then_some(Action::Begin(number)));
@@ -209,6 +221,7 @@ impl Action {
             Self::Claim(_) => "the worker claims".into(),
             Self::Settle(_) => "the worker settles".into(),
             Self::Store(domain) => format!("{}'s batch is stored", setup.domains[domain]),
+            Self::Exchange(domain) => format!("{} asks the coordinator", setup.domains[domain]),
             Self::Crash { kept } => {
                 let kept = setup.domains.iter().enumerate().filter(|(domain, _)| kept >> domain & 1 == 1);
                 kept.fold("the daemon crashes".into(), |text, (_, name)| {

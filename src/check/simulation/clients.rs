@@ -1,4 +1,4 @@
-//! Clients that speculate, retry, take over from each other and deliver effects.
+//! Clients that speculate, retry, transfer between domains, take over from each other and deliver effects.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -22,6 +22,8 @@ const HAND: usize = 6;
 struct Work {
     domain: usize,
     attempt: Rc<Attempt>,
+    /// Its parts in other domains.
+    partners: Vec<(usize, Rc<Attempt>)>,
     branch: Option<Text>,
     reads: Vec<Read>,
     ranges: Vec<Range>,
@@ -44,6 +46,8 @@ pub struct Clients<'a> {
     clients: Vec<Client>,
     attempts: usize,
     epoch: u64,
+    /// The latest fence in each domain, which its owner shares with whoever asks.
+    fences: BTreeMap<usize, Text>,
     /// The keys that were used, and the branches that can be built on, each with its domain.
     keys: Vec<(usize, CommitKey)>,
     frozen: Vec<(usize, (usize, Text))>,
@@ -66,12 +70,23 @@ fn key(random: &mut Rng) -> Text {
 impl<'a> Clients<'a> {
     pub fn new(plan: &'a Plan) -> Self {
         let clients = (0..plan.clients).map(|_| Client::default()).collect();
-        Self { plan, clients, attempts: 0, epoch: 0, keys: Vec::new(), frozen: Vec::new() }
+        Self {
+            plan,
+            clients,
+            attempts: 0,
+            epoch: 0,
+            fences: BTreeMap::new(),
+            keys: Vec::new(),
+            frozen: Vec::new(),
+        }
     }
 
     pub fn make(&mut self, what: Move, random: &mut Rng) -> Option<Asked> {
         let (client, domain) = (random.usize(..self.clients.len()), random.usize(..self.plan.charters.len()));
         let name = self.name(domain);
+        if let Some(fence) = self.fences.get(&domain).filter(|_| random.u8(..4) > 0) {
+            self.clients[client].fences.entry(domain).or_insert_with(|| fence.clone());
+        }
         let request = match (what, self.clients[client].fences.get(&domain).cloned()) {
             (Move::Continue, _) => return self.go_on(client, random),
             (Move::Acquire, _) | (Move::Begin | Move::Retire, None) => {
@@ -94,7 +109,7 @@ impl<'a> Clients<'a> {
                 let outcome = [Outcome::Retry, Outcome::Unknown].get(random.usize(..8)).copied();
                 let outcome = outcome.unwrap_or(Outcome::Acknowledged);
                 let settle = EffectSettle { domain: self.name(domain), claim, outcome, delay_ms: Some(50) };
-                return Some(Asked { client, domain, attempt: None, request: settle.into() });
+                return Some(Asked::new(client, domain, None, settle.into()));
             }
             (Move::Retire, Some(fence)) => {
                 self.epoch += 1;
@@ -102,7 +117,7 @@ impl<'a> Clients<'a> {
                     .into()
             }
         };
-        Some(Asked { client, domain, attempt: None, request })
+        Some(Asked::new(client, domain, None, request))
     }
 
     fn name(&self, domain: usize) -> Text {
@@ -112,7 +127,7 @@ impl<'a> Clients<'a> {
     /// Under a new key, or as a retry or a rival under a recent one.
     fn draw_attempt(&mut self, domain: usize, random: &mut Rng) -> Attempt {
         self.attempts += 1;
-        let (number, value) = (self.attempts, i64::try_from(self.attempts).expect("steps are few"));
+        let number = self.attempts;
         let commit_key =
             recent(&self.keys, domain, random).filter(|_| random.u8(..4) == 0).unwrap_or_else(|| {
                 let (op, namespace) = (format!("op-{number}").into(), NAMESPACE.into());
@@ -121,11 +136,22 @@ impl<'a> Clients<'a> {
                     .1
                     .clone()
             });
+        let amount = (random.u8(..3) == 0).then(|| random.i64(-5..6));
+        self.draw_payload(domain, commit_key, amount, random)
+    }
+
+    /// Of the latest attempt. It adds `amount` to an account.
+    fn draw_payload(
+        &self,
+        domain: usize,
+        commit_key: CommitKey,
+        amount: Option<i64>,
+        random: &mut Rng,
+    ) -> Attempt {
+        let (number, value) = (self.attempts, i64::try_from(self.attempts).expect("steps are few"));
         let change = if random.u8(..4) == 0 { Change::Delete } else { Change::Put(value.into()) };
         let mut writes = vec![Write::add(marker(number), 1), Write { key: key(random), change }];
-        if random.u8(..3) == 0 {
-            writes.push(Write::add(format!("{ACCOUNTS}{}", random.u8(..2)), random.i64(-5..6)));
-        }
+        writes.extend(amount.map(|amount| Write::add(format!("{ACCOUNTS}{}", random.u8(..2)), amount)));
         if random.bool() {
             let filler = vec![random.u8(1..); random.usize(..=self.plan.filler_bytes_max)];
             writes.push(Write::put(format!("filler/{}", random.u8(..2)), filler));
@@ -141,6 +167,32 @@ impl<'a> Clients<'a> {
         let has_effect = self.plan.charters[domain].durability != Durability::Volatile && random.u8(..4) == 0;
         let effects = has_effect.then_some(effect).into_iter().collect();
         Attempt { number, key: commit_key, writes, effects, ..Attempt::default() }
+    }
+
+    /// Makes `attempt` a transfer to some other domains of its class, if there are any, and returns their parts.
+    fn draw_transfer(
+        &mut self,
+        domain: usize,
+        attempt: &mut Attempt,
+        random: &mut Rng,
+    ) -> Vec<(usize, Rc<Attempt>)> {
+        let class = |domain: usize| self.plan.charters[domain].durability;
+        let is_payee =
+            |&other: &usize| other != domain && class(other) == class(domain) && random.u8(..3) > 0;
+        let payees: Vec<usize> = (0..self.plan.charters.len()).filter(is_payee).collect();
+        if payees.is_empty() {
+            return Vec::new();
+        }
+        let (domains, amount) = ([&[domain], &payees[..]].concat(), random.i64(0..2));
+        let debit = payees.iter().map(|_| -amount).sum();
+        let mut part = |domain, amount| Attempt {
+            domains: domains.clone(),
+            ..self.draw_payload(domain, attempt.key.clone(), Some(amount), random)
+        };
+        let partners = payees.iter().map(|&payee| (payee, part(payee, amount).into())).collect();
+        *attempt = part(domain, debit);
+        self.keys.extend(payees.into_iter().map(|payee| (payee, attempt.key.clone())));
+        partners
     }
 
     fn begin(&mut self, client: usize, domain: usize, random: &mut Rng) -> Option<Asked> {
@@ -160,11 +212,15 @@ impl<'a> Clients<'a> {
                 )
             }
         };
+        let is_transfer = !matches!(request, Some(DomainRequest::BranchBegin(_))) && random.u8(..3) > 0;
+        let partners =
+            if is_transfer { self.draw_transfer(domain, &mut attempt, random) } else { Vec::new() };
         let (attempt, hand) = (Rc::new(attempt), &mut self.clients[client].hand);
         hand.drain(..(hand.len() + 1).saturating_sub(HAND));
         hand.push(Work {
             domain,
             attempt: attempt.clone(),
+            partners,
             branch: None,
             reads: Vec::new(),
             ranges: Vec::new(),
@@ -172,7 +228,7 @@ impl<'a> Clients<'a> {
             is_prepared: false,
             is_sent: false,
         });
-        Some(Asked { client, domain, attempt: Some(attempt), request: request? })
+        Some(Asked::new(client, domain, Some(attempt), request?))
     }
 
     fn go_on(&mut self, client: usize, random: &mut Rng) -> Option<Asked> {
@@ -224,13 +280,30 @@ impl<'a> Clients<'a> {
         {
             self.frozen.push((work.domain, (work.attempt.number, branch.clone())));
         }
-        Some(Asked { client, domain: work.domain, attempt: Some(work.attempt.clone()), request })
+        let mut asked = Asked::new(client, work.domain, Some(work.attempt.clone()), request);
+        if let R::CommitPropose(own) = &asked.request {
+            for (partner, attempt) in &work.partners {
+                let shared = self.fences.get(partner).filter(|_| random.u8(..4) > 0);
+                let proposal = CommitPropose {
+                    domain: self.plan.charters[*partner].name.clone(),
+                    fence: shared.or(fences.get(partner)).cloned().unwrap_or_else(|| own.fence.clone()),
+                    writes: attempt.writes.clone(),
+                    effects: attempt.effects.clone(),
+                    ..Default::default()
+                };
+                asked.partners.push(Asked::new(client, *partner, Some(attempt.clone()), proposal.into()));
+            }
+        }
+        Some(asked)
     }
 
     pub fn hear(&mut self, asked: &Asked, answer: Answer, random: &mut Rng) {
         let Client { hand, fences, claims } = &mut self.clients[asked.client];
         match &answer {
-            Ok(Reply::Acquired(acquired)) => _ = fences.insert(asked.domain, acquired.fence.clone()),
+            Ok(Reply::Acquired(acquired)) => {
+                fences.insert(asked.domain, acquired.fence.clone());
+                self.fences.insert(asked.domain, acquired.fence.clone());
+            }
             Ok(Reply::Claims(Claims { effects })) => {
                 claims.extend(effects.iter().map(|effect| (asked.domain, effect.claim.clone())));
             }
@@ -279,7 +352,15 @@ impl Work {
                 attempt.scanned.push((scan.prefix.clone(), found.collect()));
             }
             (DomainRequest::BranchPrepare(_), Ok(_)) => self.is_prepared = true,
-            (_, Ok(Reply::Decision(decision))) => {
+            (_, Ok(Reply::DecisionAcross(DecisionAcross::Committed { .. }))) => return false,
+            (_, Ok(Reply::DecisionAcross(DecisionAcross::AlreadyDecided { .. }))) => return false,
+            (
+                _,
+                Ok(
+                    Reply::Decision(decision)
+                    | Reply::DecisionAcross(DecisionAcross::Refused { decision, .. }),
+                ),
+            ) => {
                 return decision.retry() == Some(Retry::Same)
                     || matches!(decision, Decision::StaleOwner { .. });
             }

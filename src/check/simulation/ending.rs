@@ -61,7 +61,7 @@ impl World<'_> {
     ) -> Result<Reply, Violation> {
         let (client, method) = (self.plan.clients, request.method());
         self.network.connections.values_mut().for_each(|connection| connection.answers.clear());
-        self.network.send(Asked { client, domain, attempt: attempt.map(Rc::new), request });
+        self.network.send(Asked::new(client, domain, attempt.map(Rc::new), request));
         self.come_to_rest(random)?;
         match self.network.connections.values_mut().find_map(|connection| connection.answers.pop_front()) {
             Some((_, answer)) => answer.map_err(|error| stuck(format!("{method} is refused: {error}"))),

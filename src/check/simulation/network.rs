@@ -6,7 +6,7 @@ use std::rc::Rc;
 use fastrand::Rng;
 
 use super::judge::Attempt;
-use crate::protocol::{Answer, DomainRequest};
+use crate::protocol::{Answer, CommitAcross, DomainRequest};
 
 /// A request, with what its client meant by it.
 pub struct Asked {
@@ -15,6 +15,38 @@ pub struct Asked {
     /// As far as the client had got with it.
     pub attempt: Option<Rc<Attempt>>,
     pub request: DomainRequest,
+    /// The proposals in other domains that go with this one, as one `commit.across`.
+    pub partners: Vec<Asked>,
+}
+
+impl Asked {
+    pub fn new(client: usize, domain: usize, attempt: Option<Rc<Attempt>>, request: DomainRequest) -> Self {
+        Self { client, domain, attempt, request, partners: Vec::new() }
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(&self.partners)
+    }
+
+    pub fn as_across(&self) -> Option<CommitAcross> {
+        let attempt = self.attempt.as_ref().filter(|_| !self.partners.is_empty())?;
+        let part = |asked: &Self| match &asked.request {
+            DomainRequest::CommitPropose(proposal) => proposal.clone().into(),
+            _ => unreachable!("only proposals have partners"),
+        };
+        let mut parts: Vec<_> = self.parts().map(part).collect();
+        // The first domain answers, and it need not be the one with the guards.
+        let first = attempt.number % parts.len();
+        parts.rotate_left(first);
+        let key = attempt.key.clone();
+        Some(CommitAcross {
+            op: key.op,
+            parts,
+            namespace: key.namespace,
+            schema: key.schema,
+            epoch: key.epoch,
+        })
+    }
 }
 
 #[derive(Default)]

@@ -105,12 +105,16 @@ impl Plan {
             write_timeout_ms: NonZeroU64::MIN.saturating_add(5000),
             ..DEFAULTS.clone()
         };
+        // Only domains of one class can share a commit.
+        let shared = durability(random);
         let plan = Self {
             seed: random.u64(..),
-            charters: ["a", "b"]
+            charters: ["a", "b", "c"]
                 .into_iter()
-                .take(random.usize(1..=2))
-                .map(|name| charter(name, random))
+                .take(random.usize(1..=3))
+                .map(|name| {
+                    charter(name, if random.u8(..6) > 0 { shared } else { durability(random) }, random)
+                })
                 .collect(),
             config: Arc::new(config),
             clients: random.usize(2..=4),
@@ -126,12 +130,15 @@ impl Plan {
     }
 }
 
-fn charter(name: &str, random: &mut Rng) -> Charter {
-    let durability = match random.u8(..10) {
+fn durability(random: &mut Rng) -> Durability {
+    match random.u8(..10) {
         0 => Durability::Volatile,
         1..4 => Durability::ProcessRecoverable,
         _ => Durability::CrashDurable,
-    };
+    }
+}
+
+fn charter(name: &str, durability: Durability, random: &mut Rng) -> Charter {
     let (kind, prefix) = (InvariantKind::Each, ACCOUNTS.into());
     let invariants = vec![Invariant { name: "funded".into(), kind, prefix, min: Some(0), max: None }];
     let settings = DomainCreate { domain: name.into(), durability, invariants, ..DomainCreate::default() };

@@ -8,22 +8,23 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use itertools::Itertools;
 use kernel_iface::engine::{Completion, Engine, Operation, Write};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::clients::Clients;
-use super::judge::{Judge, MARKERS, Verdict};
+use super::judge::{Attempt, Judge, MARKERS, Verdict};
 use super::network::{Asked, Connection, Network};
 use super::plan::{Event, Plan, Step};
 use super::{Run, Violation};
 use crate::check::disk::SimulatedDisk;
-use crate::check::{brief, call};
+use crate::check::{brief, call, decision_for};
 use crate::daemon::Standalone;
-use crate::domain::{Call, ConnectionId, Now};
+use crate::domain::{Call, ConnectionId, Doomed, Now};
 use crate::pool::Job;
 use crate::protocol::limits::LIST_ITEMS_MAX;
 use crate::protocol::wire::Id;
-use crate::protocol::{Answer, DomainRequest, Reply, StateScan, StateWatch};
+use crate::protocol::{Answer, DecisionAcross, DomainRequest, ErrorKind, Reply, StateScan, StateWatch};
 
 /// The reader's connection. Clients' start at 1.
 const READER: u64 = 0;
@@ -69,6 +70,8 @@ pub struct World<'a> {
     pub domains: Vec<Watched>,
     /// Requests that the daemon has not answered, each with its connection and what readers had seen by then.
     pub unanswered: BTreeMap<u64, (u64, Asked, u64)>,
+    /// Whether a domain's readers waited for its partners at the last look.
+    is_in_doubt: bool,
     requests: u64,
     pub power_cuts: u64,
     pub counts: BTreeMap<&'static str, u64>,
@@ -90,6 +93,7 @@ impl<'a> World<'a> {
             clients: Clients::new(plan),
             domains: plan.charters.iter().map(|charter| watched(charter.durability)).collect(),
             unanswered: BTreeMap::new(),
+            is_in_doubt: false,
             requests: 0,
             power_cuts: 0,
             counts: BTreeMap::new(),
@@ -174,24 +178,38 @@ impl<'a> World<'a> {
     pub fn receive(&mut self, random: &mut Rng) -> bool {
         let has_news = |connection: &Connection| connection.is_closed || !connection.requests.is_empty();
         let Some(id) = self.network.choose(random, has_news) else { return false };
-        let requests = &mut self.network.connections.entry(id).or_default().requests;
-        let arrived: Vec<Asked> = requests.drain(..random.usize(1..=3).min(requests.len())).collect();
-        if arrived.is_empty() {
+        let waiting = self.network.connections[&id].requests.len();
+        if waiting == 0 {
             self.say(|| format!("connection {id} closes"));
             self.network.connections.remove(&id);
             self.unanswered.retain(|_, (connection, ..)| *connection != id);
             self.daemon().disconnect(ConnectionId(id));
         }
-        for asked in arrived {
-            self.requests += 1;
-            let (number, request, judge) =
-                (self.requests, asked.request.clone(), &mut self.domains[asked.domain].judge);
-            judge.received(&asked);
-            self.unanswered.insert(number, (id, asked, judge.shown));
+        (0..random.usize(1..=3).min(waiting)).try_for_each(|_| self.start_request(id));
+        true
+    }
+
+    /// `None` if the connection's next one must wait for room in a log.
+    fn start_request(&mut self, id: u64) -> Option<()> {
+        let across = self.network.connections[&id].requests.front()?.as_across();
+        if across.as_ref().is_some_and(|across| self.daemon().is_ready_for(across) == Ok(false)) {
+            return None;
+        }
+        let asked = self.network.connections.get_mut(&id)?.requests.pop_front()?;
+        asked.parts().for_each(|part| self.domains[part.domain].judge.received(part));
+        self.requests += 1;
+        let number = self.requests;
+        if let Some(across) = across {
+            self.say(|| format!("#{number} on connection {id}: commit.across {}", brief(&across)));
+            self.daemon().commit_across(call(id, number), across);
+        } else {
+            let request = asked.request.clone();
             self.say(|| format!("#{number} on connection {id}: {} {}", request.method(), brief(&request)));
             self.daemon().handle(call(id, number), request);
         }
-        true
+        let shown = self.domains[asked.domain].judge.shown;
+        self.unanswered.insert(number, (id, asked, shown));
+        Some(())
     }
 
     pub fn complete_write(&mut self, random: &mut Rng) -> bool {
@@ -218,10 +236,16 @@ impl<'a> World<'a> {
         true
     }
 
-    /// The reader looks twice, since `advance` may take a domain down with news that it has not yet seen.
+    /// The reader looks first, since `advance` may take a domain down with news that it has not yet seen. One
+    /// domain's turn may be such news for the next.
     pub fn end_turn(&mut self) -> Verdict {
         self.observe()?;
-        self.daemon().advance();
+        for (number, charter) in self.plan.charters.iter().enumerate() {
+            if number > 0 && self.is_in_doubt {
+                self.observe()?;
+            }
+            self.daemon().advance(&charter.name);
+        }
         let jobs: Vec<_> = self.daemon().take_jobs().collect();
         self.jobs.extend(jobs);
         self.observe()
@@ -229,13 +253,18 @@ impl<'a> World<'a> {
 
     /// Shows the judges what has become visible, and then the answers that are ready.
     fn observe(&mut self) -> Verdict {
+        self.is_in_doubt = false;
         for (number, charter) in self.plan.charters.iter().enumerate() {
-            let (domain, Watched { judge, is_down, .. }) = (charter.name.clone(), &self.domains[number]);
+            let Watched { judge: Judge { shown, .. }, is_down, .. } = self.domains[number];
+            if let Some(certain) = self.daemon().peek_in_doubt(&charter.name, MARKERS, shown) {
+                self.is_in_doubt = true;
+                self.domains[number].judge.published(&certain.changes, certain.index)?;
+                continue;
+            }
+            let domain = charter.name.clone();
             let request: DomainRequest = match is_down {
                 true => StateScan { domain, limit: Some(LIST_ITEMS_MAX), ..Default::default() }.into(),
-                false => {
-                    StateWatch { domain, prefix: MARKERS.into(), after_index: judge.shown, wait_ms: 0 }.into()
-                }
+                false => StateWatch { domain, prefix: MARKERS.into(), after_index: shown, wait_ms: 0 }.into(),
             };
             self.daemon().handle(call(READER, number as u64), request);
         }
@@ -247,7 +276,23 @@ impl<'a> World<'a> {
                 READER => self.read(number.try_into().expect("it is a domain's"), answer),
                 _ => self.answer(number, answer),
             }
-        })
+        })?;
+        (0..self.domains.len()).try_for_each(|domain| self.check_transfers(domain))
+    }
+
+    /// One with a domain that is down is checked after its recovery.
+    fn check_transfers(&mut self, domain: usize) -> Verdict {
+        for transfer in std::mem::take(&mut self.domains[domain].judge.transfers) {
+            let Attempt { number, domains, .. } = &*transfer;
+            let parts = || domains.iter().map(|&domain| &self.domains[domain]);
+            if parts().any(|part| part.is_down) {
+                self.domains[domain].judge.transfers.push(transfer);
+            } else if !parts().map(|part| part.judge.is_committed(*number)).all_equal() {
+                let detail = format!("attempt {number} is committed in only some of its domains");
+                return Err(Violation { rule: "a transfer is whole or absent", detail });
+            }
+        }
+        Ok(())
     }
 
     fn read(&mut self, number: usize, answer: Answer) -> Verdict {
@@ -264,6 +309,7 @@ impl<'a> World<'a> {
                 domain.judge.recovered(&state, std::mem::replace(&mut domain.upsets, upsets) == upsets)
             }
             Err(error) if !was_down => {
+                self.count("outages_by_a_partner", error.message.contains(&Doomed.to_string()).into());
                 self.say(|| error.message);
                 self.count("outages", 1);
                 Ok(())
@@ -277,12 +323,27 @@ impl<'a> World<'a> {
         self.say(|| format!("#{number} gets {}", answer.as_ref().map_or_else(ToString::to_string, brief)));
         match &answer {
             Ok(Reply::Decision(decision)) => self.count(decision.status(), 1),
+            Ok(Reply::DecisionAcross(DecisionAcross::Committed { .. })) => self.count("transfers", 1),
+            Ok(Reply::DecisionAcross(DecisionAcross::AlreadyDecided { .. })) => {
+                self.count("repeated_transfers", 1)
+            }
+            Ok(Reply::DecisionAcross(_)) => self.count("refused_transfers", 1),
             Ok(Reply::Claims(claims)) => self.count("deliveries", claims.effects.len() as u64),
             _ => {}
         }
         let twice = || Violation { rule: "a request gets one answer", detail: format!("#{number} gets two") };
         let (id, asked, shown) = self.unanswered.remove(&number).ok_or_else(twice)?;
-        self.domains[asked.domain].judge.answered(&asked, shown, &answer)?;
+        for part in asked.parts() {
+            let own = match &answer {
+                Ok(Reply::DecisionAcross(whole)) => {
+                    &decision_for(&self.plan.charters[part.domain].name, whole)
+                        .map(Reply::from)
+                        .ok_or_else(|| ErrorKind::BadState.because("another domain refuses"))
+                }
+                other => other,
+            };
+            self.domains[part.domain].judge.answered(part, shown, own)?;
+        }
         if let Some(connection) =
             self.network.connections.get_mut(&id).filter(|connection| !connection.is_closed)
         {

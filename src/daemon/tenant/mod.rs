@@ -123,7 +123,7 @@ impl Tenant {
     }
 
     /// If it is in service.
-    fn domain(&mut self) -> Option<&mut Domain> {
+    pub fn domain(&mut self) -> Option<&mut Domain> {
         match &mut self.state {
             State::Serving(service) => Some(&mut service.domain),
             State::Replicated(replicated) => replicated.leadership.as_mut().map(|it| &mut it.domain),

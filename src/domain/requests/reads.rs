@@ -40,6 +40,15 @@ impl Domain {
         at_once(Scanned { index, entries, more: false })
     }
 
+    /// What a scan would be told once nothing is in doubt. Only a checker may know it sooner.
+    pub fn peek(&self, prefix: Text) -> Vec<Entry> {
+        let interval = Interval { prefix, ..Interval::default() };
+        let found = self.facts.state.scan(&interval, self.visible());
+        found
+            .map(|(key, version, value)| Entry { key: key.clone(), value: Some(value.clone()), version })
+            .collect()
+    }
+
     pub(super) fn watch(&self, call: &Call, params: StateWatch) -> Handled {
         self.require(call.uid, Capability::Compute)?;
         let history = &self.facts.history;

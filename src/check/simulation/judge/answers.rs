@@ -28,7 +28,7 @@ impl Judge {
                 let earlier =
                     self.owners.insert(role, (generation, fence.clone())).map_or(0, |owner| owner.0);
                 require!(generation > earlier, "generations rise", "{generation} comes after {earlier}");
-                self.flushed = self.shown;
+                self.flushed = self.flushed.max(shown);
                 Ok(())
             }
             (R::EpochRetire(retire), _, Ok(_)) => {
@@ -56,8 +56,10 @@ impl Judge {
             }
             &Ok(Reply::Decision(Decision::ConflictSameKey { index })) => {
                 self.check_status(key, &KeyStatus::Committed { index }, 0)?;
+                // A transfer does, once a `volatile` partner has lost its part.
+                let may_be_torn = self.durability == Durability::Volatile && !attempt.domains.is_empty();
                 require!(
-                    self.line[&index] != number,
+                    self.line[&index] != number || may_be_torn,
                     "answers are true",
                     "attempt {number} conflicts with itself"
                 );

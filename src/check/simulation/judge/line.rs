@@ -50,9 +50,17 @@ impl Judge {
     fn lose_from(&mut self, index: u64) {
         for number in self.line.split_off(&index).into_values() {
             self.proposal(number).index = None;
+            if self.durability != Durability::Volatile {
+                self.note_transfer(number);
+            }
             self.committed.retain(|_, committed| *committed != number);
         }
         self.versions.values_mut().for_each(|versions| _ = versions.split_off(&index));
+    }
+
+    fn note_transfer(&mut self, number: usize) {
+        let attempt = &self.proposals[&number].attempt;
+        self.transfers.extend((!attempt.domains.is_empty()).then(|| attempt.clone()));
     }
 
     fn commit(&mut self, marker: &Entry) -> Verdict {
@@ -80,6 +88,7 @@ impl Judge {
         self.line.insert(index, number);
         self.committed.insert(attempt.key.op.clone(), number);
         self.proposal(number).index = Some(index);
+        self.note_transfer(number);
         if !attempt.effects.is_empty() {
             self.flushed = self.flushed.max(index);
         }
@@ -114,9 +123,8 @@ impl Judge {
     fn check_reads(&self, number: usize, index: u64) -> Verdict {
         let attempt = &self.proposals[&number].attempt;
         if let Some(parent) = attempt.parent {
-            let is_committed = self.proposals.get(&parent).is_some_and(|parent| parent.index.is_some());
             require!(
-                is_committed,
+                self.is_committed(parent),
                 "no child commits without its ancestors",
                 "attempt {number} lacks {parent}"
             );

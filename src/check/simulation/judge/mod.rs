@@ -37,6 +37,8 @@ pub struct Attempt {
     pub number: usize,
     pub key: CommitKey,
     pub parent: Option<usize>,
+    /// If it is a transfer, all in which it has a part under this number.
+    pub domains: Vec<usize>,
     pub seen: Found,
     /// By prefix.
     pub scanned: Vec<(Text, Found)>,
@@ -81,6 +83,8 @@ pub struct Judge {
     pub shown: u64,
     /// Commits up to here must survive a power cut.
     flushed: u64,
+    /// Transfers that have joined or left the line, and must do the same in their other domains.
+    pub transfers: Vec<Rc<Attempt>>,
 }
 
 impl Judge {
@@ -118,6 +122,10 @@ impl Judge {
             );
         }
         Ok(())
+    }
+
+    pub fn is_committed(&self, attempt: usize) -> bool {
+        self.proposals.get(&attempt).is_some_and(|proposal| proposal.index.is_some())
     }
 
     pub fn commit_count(&self) -> u64 {
