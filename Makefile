@@ -10,6 +10,13 @@ PYTHON_TOOLS := mypy==2.5.0 pytest==9.2.0 ruff==0.17.8 safetensors
 EXAMPLE_PACKAGES := huggingface_hub numpy 'onnxruntime==1.*' 'tokenizers==1.*'
 PYTHON_SOURCES := $(wildcard tests/powercut benches/*.py examples/*.py examples/*/*.py) python/smpdc python/benchmarks
 
+FUZZ_SECONDS := 600
+FUZZ_TARGETS := json messagepack log checkpoint
+# The coverage that libFuzzer steers by. Stable Rust has it, so cargo-fuzz and a nightly are not needed.
+FUZZ_FLAGS := -Cpasses=sancov-module \
+  $(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
+FUZZ_BINARIES = target/fuzz/$(shell rustc --print host-tuple)/debug
+
 VENV := target/venv
 # The tests and examples run on the installed wheel.
 TEST_PYTHON := SMPDC_BIN=$(CURDIR)/target/debug/smpdc $(VENV)/bin/pytest python
@@ -21,7 +28,7 @@ define install_packages
 $(SUDO) apt-get update -q && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(1)
 endef
 
-.PHONY: demo example-cards build deb test test-python test-guest lint bench bench-footprint bench-python bench-slow-disk setup setup-etcd setup-peer setup-tests
+.PHONY: demo example-cards build deb test test-python test-guest lint evidence fuzz bench bench-footprint bench-python bench-slow-disk setup setup-etcd setup-peer setup-tests
 .NOTPARALLEL:
 
 demo: setup
@@ -59,11 +66,29 @@ test-guest: setup
 
 lint: setup-tests
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 fuzz/src/bin/*.rs
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy --no-default-features --locked -- -D warnings
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy $(PYTHON_SOURCES)
+
+evidence: build
+	$(call install_packages,$(DISK_PACKAGES))
+	target/release/smpdc model check
+	target/release/smpdc model check --setup transfer
+	target/release/smpdc simulate --seeds 10000
+	cargo test --locked --test daemon -- --ignored fifty_power_cuts
+
+# Each run goes on from the corpus of the last. An input that fails is left as target/fuzz/TARGET-crash-*.
+fuzz: setup
+	cp Cargo.lock fuzz/
+	RUSTFLAGS='$(FUZZ_FLAGS)' cargo build --manifest-path fuzz/Cargo.toml --target host-tuple --target-dir target/fuzz
+	$(FUZZ_BINARIES)/samples target/fuzz/corpus
+	for target in $(FUZZ_TARGETS); do \
+	  $(FUZZ_BINARIES)/$$target target/fuzz/corpus/$$target -max_total_time=$(FUZZ_SECONDS) -max_len=16384 \
+	    -artifact_prefix=target/fuzz/$$target- || exit; \
+	done
 
 bench: build setup-peer setup-etcd
 	target/release/smpdc bench

@@ -39,13 +39,16 @@ enum Command {
     },
 }
 
-/// A bound that is left out is the set-up's own.
+/// A bound that is left out is the set-up's own, but `faults` grows to make room for those that are given.
 #[derive(clap::Args)]
 struct Check {
     /// Who takes part
     #[arg(long, value_enum, default_value_t)]
     setup: SetupName,
-    /// The most takeovers on one path
+    /// The most takeovers, crashes, losses and repeats on one path, together
+    #[arg(long, value_parser = bound())]
+    faults: Option<u16>,
+    /// The most takeovers
     #[arg(long, value_parser = bound())]
     takeovers: Option<u16>,
     /// The most crashes and failed writes
@@ -79,7 +82,9 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
 
 fn check(args: &Check, global: &Global) -> Result<()> {
     let own = Setup::named(args.setup).bounds;
+    let given = [args.takeovers, args.crashes, args.losses, args.repeats];
     let bounds = Bounds {
+        faults: args.faults.unwrap_or(given.into_iter().flatten().sum::<u16>().max(own.faults)),
         takeovers: args.takeovers.unwrap_or(own.takeovers),
         crashes: args.crashes.unwrap_or(own.crashes),
         losses: args.losses.unwrap_or(own.losses),
@@ -96,7 +101,7 @@ fn check(args: &Check, global: &Global) -> Result<()> {
 
 fn evidence_text(evidence: &Evidence) -> String {
     let Evidence { traces, parameters, strategy, states, transitions, seconds, environment, .. } = evidence;
-    let Bounds { takeovers, crashes, losses, repeats } = traces.bounds;
+    let Bounds { faults, takeovers, crashes, losses, repeats } = traces.bounds;
     let part = |number: usize| {
         let part = &parameters.parts[number];
         format!("{} (owner {}, key {})", part.name, parameters.owners[part.owner].name, part.key)
@@ -110,7 +115,12 @@ fn evidence_text(evidence: &Evidence) -> String {
             format!("{}, seed {}, isolation {}", traces.model_version, evidence.seed, parameters.isolation),
         ),
         ("clients", (0..parameters.parts.len()).map(part).join(", ")),
-        ("bounds", format!("takeovers {takeovers}, crashes {crashes}, losses {losses}, repeats {repeats}")),
+        (
+            "bounds",
+            format!(
+                "faults {faults}, of which at most: takeovers {takeovers}, crashes {crashes}, losses {losses}, repeats {repeats}"
+            ),
+        ),
         ("search", (*strategy).into()),
         ("space", format!("{extent}: {states} states and {transitions} transitions in {seconds:.1} s")),
         ("reached", traces.reached.keys().join(" ")),

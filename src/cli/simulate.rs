@@ -22,6 +22,9 @@ pub struct Args {
     /// The steps of each run
     #[arg(long, default_value_t = 1500, value_parser = clap::value_parser!(u32).range(..=20_000))]
     steps: u32,
+    /// Let the disk ignore the log's flushes, to see a failure found and shrunk
+    #[arg(long)]
+    lying_disk: bool,
     /// Print every request, answer and fault of one seed
     #[arg(long, conflicts_with = "seeds")]
     trace: bool,
@@ -55,7 +58,7 @@ fn as_hex<S: serde::Serializer>(number: &u64, output: S) -> Result<S::Ok, S::Err
 
 thread_local!(static SEED: Cell<u64> = const { Cell::new(0) });
 
-pub fn run(Args { seed, seeds, steps, trace }: Args, global: &Global) -> Result<()> {
+pub fn run(Args { seed, seeds, steps, lying_disk, trace }: Args, global: &Global) -> Result<()> {
     seed.checked_add(seeds - 1).context("the last seed would be over 2^64 - 1")?;
     // The core's own assertions end the process.
     let print_panic = panic::take_hook();
@@ -75,7 +78,7 @@ pub fn run(Args { seed, seeds, steps, trace }: Args, global: &Global) -> Result<
                     taken.fetch_update(Relaxed, Relaxed, |taken| (taken < seeds).then(|| taken + 1))
                 {
                     SEED.set(seed + number);
-                    let run = simulate(seed + number, steps as usize, trace);
+                    let run = simulate(seed + number, steps as usize, lying_disk, trace);
                     if run.violation.is_some() {
                         taken.store(seeds, Relaxed);
                     }

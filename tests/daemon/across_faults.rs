@@ -61,14 +61,24 @@ fn kills_leave_every_commit_whole_or_absent() {
     survive(&mut daemon, "crash_durable", 6, |daemon, _| daemon.restart());
 }
 
-#[test]
-fn power_cuts_leave_every_commit_whole_or_absent() {
+fn cut_power_under_load(durable_cuts: u64, recoverable_cuts: u64) {
     let Some(mut disk) = Disk::mount(&[]) else { return };
     let mut daemon = disk.daemon(&format!("checkpoint_bytes = 262144\n{SHARDS}"));
     disk.ask("flush_delay 1");
-    for (durability, lives) in [("crash_durable", 5), ("process_recoverable", 3)] {
+    for (durability, lives) in [("crash_durable", durable_cuts), ("process_recoverable", recoverable_cuts)] {
         survive(&mut daemon, durability, lives, |daemon, life| disk.blackout(daemon, life, 0.5));
     }
+}
+
+#[test]
+fn power_cuts_leave_every_commit_whole_or_absent() {
+    cut_power_under_load(5, 3);
+}
+
+#[test]
+#[ignore = "`make evidence` runs it"]
+fn fifty_power_cuts_across_domains() {
+    cut_power_under_load(30, 20);
 }
 
 #[test]

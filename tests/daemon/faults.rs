@@ -22,13 +22,14 @@ fn resolve(d: &mut Raw, proposal: &Json) -> String {
     })
 }
 
-fn cut_power_under_load(sector: &str, config: &str) {
+fn cut_power_under_load(sector: &str, config: &str, cuts: u64) {
     let Some(mut disk) = Disk::mount(&["--sector", sector]) else { return };
     let mut daemon = disk.daemon(&format!("checkpoint_bytes = 1048576\n{config}"));
     let mut d = daemon.create("d", json!({}));
     disk.ask("flush_delay 1");
-    let (mut random, mut acknowledged) = (fastrand::Rng::with_seed(sector.parse().unwrap()), BTreeSet::new());
-    for life in 0..8 {
+    let (mut random, mut acknowledged) =
+        (fastrand::Rng::with_seed(sector.parse::<u64>().unwrap() + config.len() as u64), BTreeSet::new());
+    for life in 0..cuts {
         let ops: Vec<String> = (0..40).map(|n| format!("{life}.{n}")).collect();
         // Enough for new segments and checkpoints to be under way at some of the cuts.
         let ids: Vec<u64> =
@@ -52,17 +53,35 @@ fn cut_power_under_load(sector: &str, config: &str) {
 
 #[test]
 fn power_cuts_lose_nothing_acknowledged() {
-    cut_power_under_load("512", "");
+    cut_power_under_load("512", "", 8);
 }
 
 #[test]
 fn power_cuts_lose_nothing_acknowledged_with_the_blocking_engine_and_large_sectors() {
-    cut_power_under_load("4096", "engine = 'blocking'");
+    cut_power_under_load("4096", "engine = 'blocking'", 8);
 }
 
 #[test]
 fn power_cuts_lose_nothing_acknowledged_without_direct_io() {
-    cut_power_under_load("512", "direct = false");
+    cut_power_under_load("512", "direct = false", 8);
+}
+
+#[test]
+#[ignore = "`make evidence` runs it"]
+fn fifty_power_cuts_with_io_uring() {
+    cut_power_under_load("512", "", 50);
+}
+
+#[test]
+#[ignore = "`make evidence` runs it"]
+fn fifty_power_cuts_with_the_blocking_engine_and_large_sectors() {
+    cut_power_under_load("4096", "engine = 'blocking'", 50);
+}
+
+#[test]
+#[ignore = "`make evidence` runs it"]
+fn fifty_power_cuts_without_direct_io() {
+    cut_power_under_load("512", "direct = false", 50);
 }
 
 #[test]

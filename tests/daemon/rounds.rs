@@ -6,23 +6,23 @@ use crate::flow_process::{FlowProcess, each};
 use crate::harness::*;
 use crate::recovery::has_checkpoint;
 
-fn start(settings: Json) -> (Daemon, Raw, [FlowProcess; 3]) {
+pub fn start(settings: Json) -> (Daemon, Raw, [FlowProcess; 3]) {
     let daemon = Daemon::start();
     let (owner, flows) =
         (daemon.create("d", settings), ["a", "b", "c"].map(|name| FlowProcess::start(&daemon, name)));
     (daemon, owner, flows)
 }
 
-fn open(owner: &mut Raw, op: &str, policy: Json) -> Json {
+pub fn open(owner: &mut Raw, op: &str, policy: Json) -> Json {
     owner.ok("round.open", json!({"op": op, "keys": ["config"], "policy": policy}))["round"].take()
 }
 
-fn outcome(owner: &mut Raw, round: &Json) -> Json {
+pub fn outcome(owner: &mut Raw, round: &Json) -> Json {
     owner.ok("round.status", json!({"round": round, "wait_ms": 20_000}))["outcome"].take()
 }
 
 /// Returns the decision's status.
-fn propose(owner: &mut Raw, op: &str, evidence: &Json, values: Json) -> String {
+pub fn propose(owner: &mut Raw, op: &str, evidence: &Json, values: Json) -> String {
     text(
         &owner.ok("commit.propose", json!({"op": op, "evidence": evidence, "writes": puts(values)}))["status"],
     )
@@ -76,35 +76,6 @@ fn a_race_goes_to_the_first_valid_candidate() {
         assert_eq!(outcome(&mut owner, &round)["state"], state);
         assert_eq!(propose(&mut owner, "op", &round, json!({"n": 1})), "invalid_evidence");
     }
-}
-
-/// One candidate arrives twice, and is verified for a configuration that has changed meanwhile.
-#[test]
-fn verified_is_not_committed() {
-    let (_daemon, mut owner, [mut a, ..]) = start(json!({}));
-    let (op, result) = ("analyze/frame-007", json!({"analysis/frame-007": "for v3"}));
-    owner.put("v3", json!({"config": 3}));
-    let round = open(&mut owner, op, json!({"mode": "race"}));
-    let v4 = owner.put("v4", json!({"config": 4}));
-    assert_eq!([a.submit(&round, result.clone()), a.submit(&round, result.clone())], ["verified"; 2]);
-    assert_eq!(each(outcome(&mut owner, &round)["candidates"].take(), "status"), json!(["selected"]));
-    assert_eq!(propose(&mut owner, op, &round, result.clone()), "stale_snapshot");
-
-    let mut relabelled = json!({"op": op, "evidence": round, "writes": puts(result)});
-    let branch = owner.ok("branch.begin", json!({"keys": ["config"]}))["branch"].take();
-    let mut in_branch = relabelled.clone();
-    (in_branch["branch"], relabelled["reads"]) = (branch, json!([{"key": "config", "version": v4}]));
-    assert_eq!(owner.ok("commit.propose", relabelled)["status"], "invalid_evidence");
-    assert_eq!(owner.ok("branch.commit", in_branch)["status"], "invalid_evidence");
-    assert_eq!(owner.get("analysis/frame-007"), Json::Null);
-
-    let (retry, result) =
-        (open(&mut owner, op, json!({"mode": "race"})), json!({"analysis/frame-007": "for v4"}));
-    a.submit(&retry, result.clone());
-    let branch = owner.ok("branch.begin", json!({"keys": ["config"]}))["branch"].take();
-    let commit = json!({"branch": branch, "op": op, "evidence": retry, "writes": puts(result)});
-    assert_eq!(owner.ok("branch.commit", commit)["status"], "committed");
-    assert_eq!(owner.ok("round.evidence", json!({"op": op}))["outcome"]["reads"][0]["version"], v4);
 }
 
 #[test]

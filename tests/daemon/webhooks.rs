@@ -11,9 +11,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use smpdc::client::{Effect, Proposal, Settings, Value};
 use standardwebhooks::Webhook;
 
-use crate::effects::effect;
 use crate::harness::*;
-use crate::powercut::Disk;
 use crate::receiver::{Receiver, SECRET, Step, answer};
 
 /// A daemon that delivers `mail` to the receiver, and its domain `d`.
@@ -285,53 +283,4 @@ fn a_stop_waits_for_the_request_under_way() {
     daemon.restart();
     daemon.join(&d).await_statuses(&[]);
     assert_eq!(receiver.methods().len(), 2);
-}
-
-/// The trace in appendix B.3 of "Speculative Execution and Deterministic Commit", under its event numbers.
-#[test]
-fn a_training_step_crosses_both_crash_windows() {
-    let mut disk = Disk::mount(&[]);
-    let mut daemon = disk.as_ref().map_or_else(Daemon::start, |disk| disk.daemon(""));
-    let (receiver, mut b) = (Receiver::start([Step::DropAcknowledgement]), daemon.create("d", json!({})));
-    let mut a = daemon.join(&b);
-    b.put("run42/step7", json!({"model": 7, "optimizer": 7}));
-
-    // 1, 2: A computes a tentative gradient, and freezes it once its bytes are complete.
-    let branch = a.ok("branch.begin", json!({"keys": ["model", "optimizer"]}))["branch"].take();
-    let gradient = daemon.client().domain("d").store_blob(b"gradient").unwrap();
-    let writes = json!([{"key": "model", "add": 1}, {"key": "gradient", "value": Value::from(gradient)}]);
-    let effects = json!([effect("step 8", json!({}))]);
-    a.ok("branch.prepare", json!({"branch": branch, "writes": writes, "effects": effects}));
-    assert!(a.statuses().is_empty());
-
-    // 3, 4, 5: B has the reads validated and the commit made durable, and never reads the reply.
-    b.send("branch.commit", json!({"branch": branch, "op": "run42/step8"}));
-    eventually(|| (a.get("model") == 8).then_some(()));
-
-    // 6, 7: the machine crashes, and recovery rebuilds the step once.
-    daemon.config = receiver.target("mail", daemon.home(), "");
-    let paused = receiver.record();
-    match &mut disk {
-        Some(disk) => disk.blackout(&mut daemon, 1, 0.0),
-        None => daemon.restart(),
-    }
-    let mut b = daemon.join(&b);
-    assert_eq!(b.get("model"), 8);
-
-    // 8: the caller asks under the same key.
-    let repeat = b.ok("commit.propose", json!({"op": "run42/step8", "writes": writes, "effects": effects}));
-    assert_eq!((&repeat["status"], b.get("model")), (&json!("already_decided"), json!(8)));
-
-    // 9, 10: the worker sends the effect, the receiver applies it, and the acknowledgement is lost.
-    b.await_statuses(&["delivering"]);
-    drop(paused);
-    receiver.await_requests(1);
-    assert_eq!(receiver.record().applied, ["step 8"]);
-
-    // 11, 12: the worker retries under the same key, the receiver deduplicates, and the effect is acknowledged.
-    b.await_statuses(&[]);
-    let record = receiver.record();
-    let keys: Vec<_> = record.requests.iter().map(|(_, request)| &request.headers()["webhook-id"]).collect();
-    assert_eq!(keys, [&text(&repeat["effect_keys"][0]); 2]);
-    assert_eq!(record.applied, ["step 8"]);
 }

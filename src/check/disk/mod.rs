@@ -56,6 +56,7 @@ struct Volume {
     /// With the number of calls that succeed first.
     trap: Option<(Trap, u32)>,
     is_dead: bool,
+    is_lying: bool,
     errors: u64,
     bytes_max: usize,
     log_writes: u64,
@@ -72,6 +73,7 @@ impl SimulatedDisk {
             random: Rng::with_seed(seed),
             trap: None,
             is_dead: false,
+            is_lying: false,
             errors: 0,
             bytes_max: usize::MAX,
             log_writes: 0,
@@ -82,6 +84,11 @@ impl SimulatedDisk {
     /// What faults leave behind follows from the latest seed.
     pub fn reseed(&self, seed: u64) {
         self.volume().random.seed(seed);
+    }
+
+    /// A lying disk says that a log's write is flushed, and keeps it in its cache.
+    pub fn set_lying(&self, is_lying: bool) {
+        self.volume().is_lying = is_lying;
     }
 
     pub fn set_trap(&self, trap: Option<(Trap, u32)>) {
@@ -109,11 +116,12 @@ impl SimulatedDisk {
         let mut volume = self.volume();
         let (file, directory, mode) = volume.start(write, write.buffer.len());
         let (attempt, serial) = (volume.attempt(), volume.log_writes);
-        let Volume { files, random, flushes, is_dead, .. } = &mut *volume;
+        let Volume { files, random, flushes, is_dead, is_lying, .. } = &mut *volume;
         let (file, first) = (files.entry(file).or_default(), to_usize(write.offset) / BLOCK_BYTES);
         match attempt {
             Err(_) if *is_dead => {}
             Err(_) => file.fail_flush(random),
+            Ok(()) if *is_lying => return Ok(()),
             Ok(()) if write.sync => file.flush(),
             Ok(()) if mode == WriteMode::Cached => return Ok(()),
             Ok(()) => file.flush_blocks(first..first + write.buffer.len() / BLOCK_BYTES),

@@ -1,5 +1,7 @@
 //! What must never happen, and what must be seen to happen.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use stateright::Property;
 
 use super::{Explorer, SetupName};
@@ -15,8 +17,8 @@ macro_rules! findings {
 
         pub fn properties() -> Vec<Property<Explorer>> {
             vec![
-                $(Property::<Explorer>::always($invariant_name, |_, world| !world.found.has(Finding::$invariant)),)*
-                $(Property::<Explorer>::sometimes($sight_name, |_, world| world.found.has(Finding::$sight)),)*
+                $(Property::<Explorer>::always($invariant_name, |model, world| !model.reported.is_new(Finding::$invariant, world.found)),)*
+                $(Property::<Explorer>::sometimes($sight_name, |model, world| model.reported.is_new(Finding::$sight, world.found)),)*
             ]
         }
     };
@@ -92,5 +94,15 @@ impl Findings {
 
     pub fn is_safe(self) -> bool {
         self.among(INVARIANTS).next().is_none()
+    }
+}
+
+/// stateright keeps the last path to each discovery, and the shortest is the first. So it is told only of that.
+#[derive(Default)]
+pub struct Reported(AtomicU64);
+
+impl Reported {
+    fn is_new(&self, finding: Finding, found: Findings) -> bool {
+        found.has(finding) && !Findings(self.0.fetch_or(1 << finding as u8, Relaxed)).has(finding)
     }
 }

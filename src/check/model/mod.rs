@@ -20,28 +20,31 @@ pub use replay::{Replayed, replay};
 pub use setups::{Bounds, Setup, SetupName};
 pub use valence::{Valence, valence};
 
-use findings::{INVARIANTS, aims};
+use findings::{INVARIANTS, Reported, aims};
 use world::{Action, World};
 
 /// Rises when a trace of an earlier one may no longer replay.
 const MODEL_VERSION: u32 = 1;
 
-pub struct Explorer(Setup);
+pub struct Explorer {
+    setup: Setup,
+    reported: Reported,
+}
 
 impl Model for Explorer {
     type State = World;
     type Action = Action;
 
     fn init_states(&self) -> Vec<World> {
-        vec![World::start(&self.0, None)]
+        vec![World::start(&self.setup, None)]
     }
 
     fn actions(&self, world: &World, actions: &mut Vec<Action>) {
-        world.actions(&self.0, actions);
+        world.actions(&self.setup, actions);
     }
 
     fn next_state(&self, world: &World, action: Action) -> Option<World> {
-        world.after(&self.0, action, None)
+        world.after(&self.setup, action, None)
     }
 
     fn properties(&self) -> Vec<Property<Self>> {
@@ -96,8 +99,13 @@ pub struct Environment {
 
 /// Gives up soon after `transitions_max`.
 pub fn check(name: SetupName, bounds: Bounds, threads: usize, transitions_max: usize) -> Evidence {
+    let bounds = bounds.tightened();
     let (setup, started) = (Setup { bounds, ..Setup::named(name) }, Instant::now());
-    let explorer = || Explorer(setup.clone()).checker().target_state_count(transitions_max);
+    let explorer = || {
+        Explorer { setup: setup.clone(), reported: Reported::default() }
+            .checker()
+            .target_state_count(transitions_max)
+    };
     // A weak set-up is small, and in the others one violation is enough.
     let is_weak = aims(name).is_empty();
     let finish = if is_weak { HasDiscoveries::All } else { HasDiscoveries::AnyFailures };

@@ -27,6 +27,8 @@ pub enum SetupName {
 /// How often each may happen on one path.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
 pub struct Bounds {
+    /// All of the others together.
+    pub faults: u16,
     pub takeovers: u16,
     /// A failed write counts as one.
     pub crashes: u16,
@@ -34,6 +36,20 @@ pub struct Bounds {
     pub losses: u16,
     /// Of a commit's request, at any later time.
     pub repeats: u16,
+}
+
+impl Bounds {
+    fn any(faults: u16) -> Self {
+        Self { faults, takeovers: u16::MAX, crashes: u16::MAX, losses: u16::MAX, repeats: u16::MAX }
+    }
+
+    /// The same, with none above `faults`. Equal prospects then make equal states.
+    pub fn tightened(self) -> Self {
+        let Self { faults, takeovers, crashes, losses, repeats } = self;
+        let [takeovers, crashes, losses, repeats] =
+            [takeovers, crashes, losses, repeats].map(|bound| bound.min(faults));
+        Self { faults, takeovers, crashes, losses, repeats }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -93,7 +109,7 @@ impl Setup {
         let second = Part { name: "second", key: "k2", writes: &["y"], ..reader };
         match name {
             SetupName::Default => Self::of(
-                Bounds { takeovers: 1, crashes: 1, losses: 1, repeats: 1 },
+                Bounds::any(2),
                 vec![
                     Part { name: "parent", style: Style::Device, has_effect: true, ..first },
                     Part { name: "child", parent: Some(0), ..second },
@@ -113,21 +129,21 @@ impl Setup {
                 Self {
                     domains: vec!["a", "b", "c"],
                     owners: owners.map(|(name, domain)| Owner { name, domain }).into(),
-                    ..Self::of(Bounds { takeovers: 1, crashes: 1, losses: 0, repeats: 1 }, parts)
+                    ..Self::of(Bounds::any(1), parts)
                 }
             }
             SetupName::Snapshot => {
                 Self { isolation: Isolation::Snapshot, ..Self::of(none, vec![first, second]) }
             }
             SetupName::Lease => Self::of(
-                Bounds { takeovers: 1, ..none },
+                Bounds { faults: 1, takeovers: 1, ..none },
                 vec![
                     Part { style: Style::Lease, reads: &[], ..first },
                     Part { owner: 1, reads: &[], ..second },
                 ],
             ),
             SetupName::NewKey => Self::of(
-                Bounds { crashes: 1, ..none },
+                Bounds { faults: 1, crashes: 1, ..none },
                 vec![Part { style: Style::NewKey, reads: &[], ..first }],
             ),
         }
@@ -137,7 +153,7 @@ impl Setup {
     pub fn duel(takeovers: u16) -> Self {
         let committer = Part { name: "committer", style: Style::Blind, key: "k", ..Part::default() };
         let aborter = Part { name: "aborter", style: Style::Abort, owner: 1, ..committer };
-        Self::of(Bounds { takeovers, ..Bounds::default() }, vec![committer, aborter])
+        Self::of(Bounds { faults: takeovers, takeovers, ..Bounds::default() }, vec![committer, aborter])
     }
 
     fn of(bounds: Bounds, parts: Vec<Part>) -> Self {

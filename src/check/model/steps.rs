@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::findings::{Finding, Findings};
 use super::host::{self, Host, Input};
-use super::setups::{Setup, Style};
+use super::setups::{Bounds, Setup, Style};
 use super::world::{Action, Device, Holder, Loss, Player, Stage, Worker, World};
 use crate::domain::Attachment;
 use crate::protocol::*;
@@ -70,7 +70,7 @@ impl World {
             device: Device::default(),
             reigns: Vec::new(),
             has_waited: false,
-            left: setup.bounds,
+            left: setup.bounds.tightened(),
             found: Findings::default(),
         };
         let mut turn = Turn { setup, world, messages };
@@ -119,7 +119,7 @@ impl Turn<'_> {
     fn take(&mut self, action: Action) -> Option<()> {
         match action {
             Action::Acquire(owner) => {
-                self.world.left.takeovers -= 1;
+                self.spend(|left| &mut left.takeovers);
                 self.acquire(owner);
             }
             Action::Begin(part) => {
@@ -180,10 +180,7 @@ impl Turn<'_> {
             }
             Action::Repeat(part) => {
                 let request = self.world.players[part].echo.clone()?;
-                self.world.left.repeats -= 1;
-                if self.world.left.repeats == 0 {
-                    self.world.players.iter_mut().for_each(|player| player.echo = None);
-                }
+                self.spend(|left| &mut left.repeats);
                 self.deliver(part, Asker::Deaf(part), &request);
             }
             Action::Claim(number) => {
@@ -211,12 +208,12 @@ impl Turn<'_> {
                 (0..self.setup.domains.len())
                     .for_each(|domain| self.restart(domain, kept >> domain & 1 == 1, voids[domain], false));
                 self.note_window(&before);
-                self.world.left.crashes -= 1;
+                self.spend(|left| &mut left.crashes);
                 self.world.device = Device::default();
                 self.world.worker = Worker { claim: None, is_waiting: false, ..self.world.worker };
             }
             Action::FailWrite { domain, is_batch_kept } => {
-                self.world.left.crashes -= 1;
+                self.spend(|left| &mut left.crashes);
                 self.fail(domain, is_batch_kept);
             }
             Action::Wait => {
@@ -226,6 +223,15 @@ impl Turn<'_> {
             }
         }
         Some(())
+    }
+
+    fn spend(&mut self, bound: fn(&mut Bounds) -> &mut u16) {
+        let World { players, left, .. } = &mut self.world;
+        *bound(left) -= 1;
+        *left = Bounds { faults: left.faults - 1, ..*left }.tightened();
+        if left.repeats == 0 {
+            players.iter_mut().for_each(|player| player.echo = None);
+        }
     }
 
     fn acquire(&mut self, owner: usize) {
@@ -277,7 +283,9 @@ impl Turn<'_> {
         let player = &mut players[part];
         (player.stage, player.is_waiting) = (Stage::Sent, loss.is_none());
         player.echo = (left.repeats > 0).then(|| request.clone());
-        left.losses -= u16::from(loss.is_some());
+        if loss.is_some() {
+            self.spend(|left| &mut left.losses);
+        }
         match loss {
             None => self.deliver(part, Asker::Part(part), &request),
             Some(Loss::Answer) => self.deliver(part, Asker::Deaf(part), &request),

@@ -38,8 +38,8 @@ pub struct Run {
     pub trace: Vec<String>,
 }
 
-pub fn simulate(seed: u64, steps: usize, is_traced: bool) -> Run {
-    let (plan, steps) = Plan::draw(seed, steps);
+pub fn simulate(seed: u64, steps: usize, is_disk_lying: bool, is_traced: bool) -> Run {
+    let (plan, steps) = Plan::draw(seed, steps, is_disk_lying);
     let run = World::run(&plan, &steps, is_traced);
     let Some(Violation { rule, .. }) = run.violation else { return run };
     let fails =

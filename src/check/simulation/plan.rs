@@ -93,10 +93,11 @@ pub struct Plan {
     pub clients: usize,
     /// Large values take the log through several segments.
     pub filler_bytes_max: usize,
+    pub is_disk_lying: bool,
 }
 
 impl Plan {
-    pub fn draw(seed: u64, steps: usize) -> (Self, Vec<Step>) {
+    pub fn draw(seed: u64, steps: usize, is_disk_lying: bool) -> (Self, Vec<Step>) {
         static DEFAULTS: LazyLock<Config> = LazyLock::new(Config::default);
         let random = &mut Rng::with_seed(seed);
         let config = Config {
@@ -119,6 +120,7 @@ impl Plan {
             config: Arc::new(config),
             clients: random.usize(2..=4),
             filler_bytes_max: [0, 9000, 150_000, 700_000][random.usize(..4)],
+            is_disk_lying,
         };
         let mut urn = Vec::new();
         for (event, weight) in WEIGHTS {

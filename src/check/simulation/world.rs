@@ -100,6 +100,7 @@ impl<'a> World<'a> {
             fingerprint: Xxh3Default::new(),
             trace: is_traced.then(Vec::new),
         };
+        world.disk.set_lying(plan.is_disk_lying);
         for charter in &plan.charters {
             world.say(|| format!("domain {} is {}", charter.name, charter.durability));
         }
