@@ -28,7 +28,7 @@ define install_packages
 $(SUDO) apt-get update -q && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(1)
 endef
 
-.PHONY: demo example-cards build deb test test-python test-guest lint evidence fuzz bench bench-footprint bench-python bench-slow-disk setup setup-etcd setup-peer setup-tests
+.PHONY: demo example-cards build deb test test-python test-guest lint evidence fuzz bench bench-footprint bench-python bench-slow-disk setup peers setup-etcd setup-peer setup-postgres setup-tests
 .NOTPARALLEL:
 
 demo: setup
@@ -49,7 +49,7 @@ build: setup
 deb: build
 	packaging/build-deb target/release/smpdc target/deb
 
-test: lint setup-peer setup-etcd
+test: lint peers
 	cargo test --workspace --locked
 	$(TEST_PYTHON)
 
@@ -110,6 +110,9 @@ setup:
 	  command -v rustup >/dev/null || curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --default-toolchain none; \
 	  rustup toolchain install $(RUST) --profile default && rustup override set $(RUST); }
 
+# SQLite is built in.
+peers: setup-peer setup-etcd setup-postgres
+
 # Debian's redis-server package is this link and a system service, which nobody asked for.
 setup-peer:
 ifeq ($(shell command -v valkey-server || command -v redis-server),)
@@ -123,6 +126,16 @@ ifeq ($(shell command -v etcd || ls target/peers/etcd 2>/dev/null),)
 	@rm -rf target/etcd && mkdir -p target/etcd target/peers
 	cd target/etcd && { apt-get download -q etcd-server || { $(SUDO) apt-get update -q && apt-get download -q etcd-server; }; }
 	dpkg -x target/etcd/etcd-server_*.deb target/etcd && mv target/etcd/usr/bin/etcd target/peers/ && rm -r target/etcd
+endif
+
+# Installing it would start a system service. Its programs find their files wherever the tree is.
+setup-postgres:
+ifeq ($(shell command -v initdb || ls /usr/lib/postgresql/*/bin/initdb target/peers/initdb 2>/dev/null),)
+	$(call install_packages,postgresql-client libgssapi-krb5-2 libicu-dev libxml2 ca-certificates)
+	@rm -rf target/postgres && mkdir -p target/postgres target/peers
+	cd target/postgres && version=$$(ls /usr/lib/postgresql | sort -n | tail -1) && \
+	  apt-get download -q postgresql-$$version postgresql-client-$$version && for it in *.deb; do dpkg -x $$it .; done && \
+	  ln -sf $$PWD/usr/lib/postgresql/$$version/bin/initdb ../peers/
 endif
 
 # Debian's Python, for Debian's torch: PyPI's brings gigabytes of CUDA libraries.

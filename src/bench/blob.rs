@@ -1,15 +1,16 @@
 //! Storing a large blob, beside the disk's and the processor's limits, and what that costs another domain.
 
 use std::cell::RefCell;
-use std::fs::{self, File};
+use std::fs::File;
 use std::thread;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use kernel_iface::bulk_writer::BulkWriter;
 use nix::fcntl::{FallocateFlags, FcntlArg, OFlag, fallocate, fcntl};
 
 use super::measure::{Subject, Turn};
+use super::meter::memory_kib;
 use super::rig::on_cpu;
 use super::{Findings, Rig, Row};
 use crate::client::{Blob, Buffer, Domain, Owner, Proposal, Settings};
@@ -25,7 +26,7 @@ pub(super) fn run(rig: &Rig) -> Result<Findings> {
     let (domain, pid) = (client.create_domain("blobs", Settings::new())?, client.status()?.pid);
     let mut buffer = client.lease(BLOB_BYTES)?;
     fastrand::Rng::with_seed(1).fill(&mut buffer);
-    let (mut content, resident_kib) = (buffer.to_vec(), memory_kib(pid, "VmRSS:")?);
+    let (mut content, resident_kib) = (buffer.to_vec(), memory_kib(pid, "VmRSS")?);
 
     // Freeing a file can take as long as writing it, and must not fall in the next subject's turn.
     let files = RefCell::new(Vec::new());
@@ -40,7 +41,7 @@ pub(super) fn run(rig: &Rig) -> Result<Findings> {
     let store = Subject::new("blob.store", repeat(|| store_anew(&mut buffer, &domain).map(drop)));
     let hash = Subject::new("hashing on two cores", repeat(|| hash_on_two_cores(rig, &content)));
     let mut rows = rig.compare("1 GiB", Some(disk), [store.then(|| empty(&domain)), hash])?;
-    let extra_mib = memory_kib(pid, "VmHWM:")?.saturating_sub(resident_kib).div_ceil(1024);
+    let extra_mib = memory_kib(pid, "VmHWM")?.saturating_sub(resident_kib).div_ceil(1024);
 
     let bystander = daemon.client()?.create_domain("bystander", Settings::new())?.acquire("clerk")?;
     rows.extend(beside_stores(rig, &bystander, &domain, &mut buffer)?);
@@ -55,7 +56,7 @@ pub(super) fn run(rig: &Rig) -> Result<Findings> {
         format!("the daemon's memory peaked {extra_mib} MiB above what it was with the buffer leased"),
         "the blob reads back whole after SIGKILL".into(),
     ];
-    Ok(Findings { rows, notes })
+    Ok(Findings::of(rows, notes))
 }
 
 /// With new content, so that no earlier file is replaced and freed.
@@ -104,7 +105,8 @@ fn write_raw(rig: &Rig, content: &[u8]) -> Result<File> {
 fn hash_on_two_cores(rig: &Rig, content: &[u8]) -> Result<()> {
     let (left, right) = content.split_at(content.len() / 2);
     thread::scope(|scope| {
-        let other = scope.spawn(|| on_cpu(rig.setting.server_cpu, || Ok(blake3::hash(left))));
+        let cpu = rig.setting.server_cpu;
+        let other = scope.spawn(move || on_cpu(cpu, || Ok(blake3::hash(left))));
         std::hint::black_box((blake3::hash(right), other.join().expect("hashing does not panic")?));
         Ok(())
     })
@@ -134,11 +136,4 @@ fn beside_stores(rig: &Rig, bystander: &Owner, domain: &Domain, buffer: &mut Buf
         })
     });
     rig.compare("another domain's commits", Some(alone), [beside.then(|| empty(domain))])
-}
-
-fn memory_kib(pid: u32, label: &str) -> Result<u64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let field =
-        status.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse().ok());
-    field.with_context(|| format!("the daemon's status has no {label}"))
 }

@@ -46,7 +46,7 @@ pub(super) fn run(rig: &Rig) -> Result<Findings> {
     let steps: i64 = counters.iter().map(|counter| counter.committed).sum();
     rows.extend(beside_open_branches(rig)?);
     let note = format!("all {steps} acknowledged steps came in order, and are there after SIGKILL");
-    Ok(Findings { rows, notes: vec![note] })
+    Ok(Findings::of(rows, vec![note]))
 }
 
 /// A domain in which each step adds one to what it reads in `n`.

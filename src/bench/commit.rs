@@ -1,18 +1,23 @@
 //! The guarded commit: one round trip that looks up a commit key, checks a fence and two versions, writes two
 //! values of 100 bytes, and is answered once durable.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::dialects::{Resp, Smpdc};
+use super::etcd::Cluster;
 use super::load::{Dialect, Load, Shape};
 use super::measure::Subject;
+use super::peers::Grpc;
+use super::peers::postgres::{Postgres, Wire};
+use super::peers::sqlite::Sqlite;
 use super::servers::Server;
 use super::{Findings, Rig, floor};
 use crate::client::{Encoding, Owner, Settings};
 
 pub(super) const CONNECTIONS_MAX: usize = 16;
+pub(super) const SERIAL: Shape = Shape(1, 1);
 pub(super) const PIPELINED: Shape = Shape(CONNECTIONS_MAX, 32);
-pub(super) const SHAPES: [Shape; 3] = [Shape(1, 1), Shape(CONNECTIONS_MAX, 1), PIPELINED];
+pub(super) const SHAPES: [Shape; 3] = [SERIAL, Shape(CONNECTIONS_MAX, 1), PIPELINED];
 
 pub(super) fn run(rig: &Rig) -> Result<Findings> {
     // Each encoding has a daemon to itself, so that both domains sit on the first shard, like the peer.
@@ -21,35 +26,76 @@ pub(super) fn run(rig: &Rig) -> Result<Findings> {
         let daemon = rig.daemon()?;
         daemons.push((name, guarded_load(&daemon, "bench", encoding)?.1, daemon));
     }
-    let mut peer = match rig.peer()? {
-        Some(peer) => Some((Load::new(&peer.socket, Resp::new(&peer.socket)?, CONNECTIONS_MAX)?, peer)),
-        None => None,
-    };
-
     let mut findings = Findings::default();
-    for shape @ Shape(connections, depth) in SHAPES {
-        let baseline = peer.as_mut().map(|(load, peer)| load.subject(&peer.name, shape));
-        let floor = (connections * depth == 1).then(|| floor::subject(rig)).transpose()?;
-        let subjects = daemons.iter_mut().map(|(name, load, _)| load.subject(name, shape)).chain(floor);
-        findings.rows.extend(rig.compare(&format!("{connections}x{depth}"), baseline, subjects)?);
+    let mut valkey = findings.peer("Valkey", || {
+        let Some(server) = rig.peer()? else { return Ok(None) };
+        Ok(Some((Load::new(&server.socket, Resp::new(&server.socket)?, CONNECTIONS_MAX)?, server)))
+    });
+    let mut postgres = findings.peer("PostgreSQL", || {
+        let Some(peer) = Postgres::start(rig.directory())? else { return Ok(None) };
+        Ok(Some((Load::new(&peer.server.socket, Wire::new(), CONNECTIONS_MAX)?, peer)))
+    });
+    let mut etcd = findings.peer("etcd", || {
+        let Some(mut cluster) = Cluster::new(rig.directory(), 1)? else { return Ok(None) };
+        cluster.start()?;
+        let dialect = Grpc::new(&cluster.gateway(0)?)?;
+        Ok(Some((Load::new(&cluster.members[0].socket(), dialect, CONNECTIONS_MAX)?, cluster)))
+    });
+    let mut sqlite = Sqlite::create(rig.directory())?;
+
+    for shape in SHAPES {
+        let baseline = valkey.as_mut().map(|(load, server)| load.subject(&server.name, shape));
+        let mut subjects: Vec<_> =
+            daemons.iter_mut().map(|(name, load, _)| load.subject(name, shape)).collect();
+        subjects.extend(postgres.as_mut().map(|(load, peer)| load.subject(&peer.server.name, shape)));
+        subjects.extend(etcd.as_mut().map(|(load, cluster)| load.subject(&cluster.name, shape)));
+        if shape == SERIAL {
+            subjects.extend([sqlite.subject(rig.setting.server_cpu), floor::subject(rig)?]);
+        }
+        findings.rows.extend(rig.compare(&shape.to_string(), baseline, subjects)?);
     }
 
-    let stored =
-        |name: &str, count| format!("{name}: all {count} acknowledged commits are there after SIGKILL");
+    let mut note = |name: &str, count: u64, more: &str| {
+        findings.notes.push(format!("{name}: all {count} acknowledged commits are there{more}"));
+    };
     for (name, load, daemon) in &mut daemons {
+        let checkpoints: u64 = daemon.client()?.domains()?.iter().map(|info| info.counters.checkpoints).sum();
         daemon.restart()?;
         load.verify(&daemon.client()?)?;
-        findings.notes.push(stored(name, load.acknowledged));
+        note(name, load.acknowledged, &format!(" after SIGKILL; checkpoints during the run: {checkpoints}"));
     }
-    findings.notes.push(match &mut peer {
-        Some((load, peer)) => {
-            peer.restart()?;
-            load.verify(&peer.socket)?;
-            stored(&peer.name, load.acknowledged)
-        }
-        None => "peer skipped: neither valkey-server nor redis-server is on PATH".into(),
-    });
+    if let Some((load, server)) = &mut valkey {
+        server.restart()?;
+        load.verify(&server.socket)?;
+        note(&server.name, load.acknowledged, " after SIGKILL");
+    }
+    if let Some((load, peer)) = &postgres {
+        load.verify(peer)?;
+        note(
+            &peer.server.name,
+            load.acknowledged,
+            &format!("; serialization failures retried: {}", load.resent),
+        );
+    }
+    if let Some((load, cluster)) = &etcd {
+        load.verify(&cluster.gateway(0)?)?;
+        note(&cluster.name, load.acknowledged, "");
+    }
+    sqlite.verify()?;
+    note(&sqlite.name, sqlite.acknowledged.into(), "");
     Ok(findings)
+}
+
+impl Findings {
+    /// A peer that is absent, or will not start, leaves the others to be measured.
+    fn peer<T>(&mut self, name: &str, start: impl FnOnce() -> Result<Option<T>>) -> Option<T> {
+        let started = start().and_then(|peer| peer.context("it is not installed"));
+        started
+            .inspect_err(|cause| {
+                SHAPES.iter().for_each(|it| self.miss(&it.to_string(), name, format_args!("{cause:#}")))
+            })
+            .ok()
+    }
 }
 
 /// Creates a domain, and connects a load of guarded commits to it.

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::load::{Acknowledgement, Dialect, Lane, Load};
+use super::load::{Acknowledgement, Dialect, Lane, Load, Outcome};
 use crate::client::{Client, Effect, Encoding, Owner, Text, Value};
 use crate::protocol::limits::REPLY_BYTES_MAX;
 use crate::protocol::wire::{self, Framer, Id, MESSAGEPACK_GREETING};
@@ -162,7 +162,10 @@ pub(super) fn read_acknowledgement<T: DeserializeOwned>(
         && let Ok(lane) = lane.try_into()
         && let Some(version) = version_of(lane, reply)
     {
-        return Ok(Some(Acknowledgement { bytes: frame.length, lane: Some((lane, version)) }));
+        return Ok(Some(Acknowledgement {
+            bytes: frame.length,
+            outcome: Outcome::Committed { lane, version },
+        }));
     }
     let reply = wire::decode_reply::<serde_json::Value>(encoding, frame.message);
     bail!("a commit was refused: {}", reply.map_err(anyhow::Error::msg)?.1?)
@@ -233,7 +236,7 @@ impl Dialect for Resp {
         let Some(end) = memchr::memchr(b'\n', input) else { return Ok(None) };
         let is_index = matches!(input, [b':', b'1'..=b'9', ..]);
         ensure!(is_index, "a commit was refused: {}", input[..end].trim_ascii().escape_ascii());
-        Ok(Some(Acknowledgement { bytes: end + 1, lane: None }))
+        Ok(Some(Acknowledgement { bytes: end + 1, outcome: Outcome::OldestCommitted }))
     }
 }
 

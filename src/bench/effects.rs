@@ -61,7 +61,7 @@ fn whole_life(rig: &Rig) -> Result<Findings> {
     }
     each.load.verify(&daemons[0].client()?)?;
     let settled = each.worker.settled + together.worker.settled;
-    Ok(Findings { rows, notes: vec![format!("all {settled} effects are still settled after SIGKILL")] })
+    Ok(Findings::of(rows, vec![format!("all {settled} effects are still settled after SIGKILL")]))
 }
 
 fn backlog_of(daemon: &Server) -> Result<u64> {

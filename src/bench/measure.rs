@@ -1,30 +1,18 @@
 //! Interleaved rounds. A machine's speed drifts within minutes, so only ratios within one round mean much.
 
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use hdrhistogram::Histogram;
-use serde::Serialize;
 
+use super::report::Row;
 use super::rig::{Rig, on_cpu};
-
-/// One subject in one case.
-#[derive(Serialize)]
-pub struct Row {
-    pub case: String,
-    pub subject: String,
-    /// The median of the rounds.
-    pub per_second: f64,
-    pub p50_us: f64,
-    pub p99_us: f64,
-    /// The median, over the rounds, of its rate divided by that of `baseline`.
-    pub ratio: Option<f64>,
-    pub baseline: Option<String>,
-}
 
 /// One turn of a subject: its clock, and the operations that it has finished.
 pub(super) struct Turn<'a> {
     pub deadline: Instant,
+    pub is_warm_up: bool,
     latencies_ns: &'a mut Histogram<u64>,
 }
 
@@ -37,6 +25,27 @@ impl Turn<'_> {
     pub fn record(&mut self, latency: Duration) {
         self.latencies_ns.saturating_record(latency.as_nanos().try_into().unwrap_or(u64::MAX));
     }
+
+    /// Gives each worker the same turn, on a thread of its own.
+    pub fn share<W: Send>(
+        &mut self,
+        workers: &mut [W],
+        work: impl Fn(&mut W, &mut Turn) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let (deadline, is_warm_up) = (self.deadline, self.is_warm_up);
+        let take_turn = |worker| {
+            let mut latencies_ns = histogram();
+            work(worker, &mut Turn { deadline, is_warm_up, latencies_ns: &mut latencies_ns })
+                .map(|()| latencies_ns)
+        };
+        thread::scope(|scope| {
+            let threads: Vec<_> =
+                workers.iter_mut().map(|worker| scope.spawn(|| take_turn(worker))).collect();
+            threads
+                .into_iter()
+                .try_for_each(|it| Ok(self.latencies_ns.add(it.join().expect("work does not panic")?)?))
+        })
+    }
 }
 
 /// Finishes at least one operation, starts none after the turn is over, and leaves none in flight.
@@ -45,6 +54,7 @@ type Work<'a> = Box<dyn FnMut(&mut Turn) -> Result<()> + 'a>;
 pub(super) struct Subject<'a> {
     name: String,
     work: Work<'a>,
+    prepare: Box<dyn FnMut() -> Result<()> + 'a>,
     tidy: Box<dyn FnMut() -> Result<()> + 'a>,
     rates: Vec<f64>,
     latencies_ns: Histogram<u64>,
@@ -52,14 +62,19 @@ pub(super) struct Subject<'a> {
 
 impl<'a> Subject<'a> {
     pub fn new(name: impl Into<String>, work: impl FnMut(&mut Turn) -> Result<()> + 'a) -> Self {
-        let latencies_ns = Histogram::new_with_max(600_000_000_000, 3).expect("the bounds are valid");
         Self {
             name: name.into(),
             work: Box::new(work),
+            prepare: Box::new(|| Ok(())),
             tidy: Box::new(|| Ok(())),
             rates: Vec::new(),
-            latencies_ns,
+            latencies_ns: histogram(),
         }
+    }
+
+    /// Runs `prepare` before each turn, off the clock.
+    pub fn after(self, prepare: impl FnMut() -> Result<()> + 'a) -> Self {
+        Self { prepare: Box::new(prepare), ..self }
     }
 
     /// Runs `tidy` after each turn, off the clock.
@@ -68,9 +83,14 @@ impl<'a> Subject<'a> {
     }
 
     /// Returns its operations a second.
-    fn take_turn(&mut self, length: Duration) -> Result<f64> {
+    fn take_turn(&mut self, length: Duration, is_warm_up: bool) -> Result<f64> {
+        (self.prepare)()?;
         let (start, before) = (Instant::now(), self.latencies_ns.len());
-        (self.work)(&mut Turn { deadline: start + length, latencies_ns: &mut self.latencies_ns })?;
+        (self.work)(&mut Turn {
+            deadline: start + length,
+            is_warm_up,
+            latencies_ns: &mut self.latencies_ns,
+        })?;
         let rate = (self.latencies_ns.len() - before) as f64 / start.elapsed().as_secs_f64();
         (self.tidy)().map(|()| rate)
     }
@@ -82,7 +102,10 @@ impl<'a> Subject<'a> {
             case: case.into(),
             subject: self.name.clone(),
             per_second: median(self.rates.iter().copied()),
+            per_second_min: self.rates.iter().copied().fold(f64::INFINITY, f64::min),
+            per_second_max: self.rates.iter().copied().fold(0.0, f64::max),
             p50_us: microseconds(0.5),
+            p95_us: microseconds(0.95),
             p99_us: microseconds(0.99),
             ratio: baseline.map(ratio),
             baseline: baseline.map(|baseline| baseline.name.clone()),
@@ -98,11 +121,12 @@ impl Rig {
         baseline: Option<Subject<'a>>,
         others: impl IntoIterator<Item = Subject<'a>>,
     ) -> Result<Vec<Row>> {
+        self.announce(case);
         let has_baseline = baseline.is_some();
         let mut subjects: Vec<_> = baseline.into_iter().chain(others).collect();
         on_cpu(self.setting.load_cpu, || {
             for subject in &mut subjects {
-                subject.take_turn(self.plan.turn / 4)?;
+                subject.take_turn(self.turn.get() / 4, true)?;
                 subject.latencies_ns.reset();
             }
             for round in 0..self.plan.rounds as usize {
@@ -110,7 +134,7 @@ impl Rig {
                 for position in 0..subjects.len() {
                     self.check_interrupt()?;
                     let next = (round + position) % subjects.len();
-                    let rate = subjects[next].take_turn(self.plan.turn)?;
+                    let rate = subjects[next].take_turn(self.turn.get(), false)?;
                     subjects[next].rates.push(rate);
                 }
             }
@@ -121,7 +145,12 @@ impl Rig {
     }
 }
 
-fn median(values: impl Iterator<Item = f64>) -> f64 {
+/// For nanoseconds.
+pub(super) fn histogram() -> Histogram<u64> {
+    Histogram::new_with_max(600_000_000_000, 3).expect("the bounds are valid")
+}
+
+pub(super) fn median(values: impl Iterator<Item = f64>) -> f64 {
     let mut values: Vec<f64> = values.collect();
     values.sort_by(f64::total_cmp);
     values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])

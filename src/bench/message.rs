@@ -37,10 +37,10 @@ pub(super) fn run(rig: &Rig) -> Result<Findings> {
     flow.stop()?;
     let delivered = delivered.get();
     rows.extend(beside_rounds_and_messages(rig)?);
-    Ok(Findings {
+    Ok(Findings::of(
         rows,
-        notes: vec![format!("all {delivered} messages came in order, and each event was quiescent")],
-    })
+        vec![format!("all {delivered} messages came in order, and each event was quiescent")],
+    ))
 }
 
 /// A message counts once it is sent, received and acknowledged. Each is a request of its own.

@@ -1,9 +1,11 @@
 //! What every suite stands on: a scratch directory, two CPUs, and servers to put on them.
 
+use std::cell::Cell;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use kernel_iface::cpu_mask::{affinity, set_affinity};
@@ -11,18 +13,25 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use tempfile::TempDir;
 use topology::Machine;
 
+use super::Plan;
+use super::platform::Platform;
+use super::report::Setting;
 use super::servers::{Server, installed};
-use super::{Plan, Setting};
 
 pub struct Rig {
     pub(super) plan: Plan,
     pub setting: Setting,
+    pub(super) machine: Machine,
+    /// Of the suite that is running.
+    pub(super) turn: Cell<Duration>,
+    on_case: Box<dyn Fn(&str)>,
     scratch: TempDir,
     is_interrupted: Arc<AtomicBool>,
 }
 
 impl Rig {
-    pub fn new(plan: Plan) -> Result<Self> {
+    /// `on_case` hears of each case as it starts.
+    pub fn new(plan: Plan, on_case: impl Fn(&str) + 'static) -> Result<Self> {
         let is_interrupted = Arc::default();
         for signal in [SIGINT, SIGTERM] {
             signal_hook::flag::register(signal, Arc::clone(&is_interrupted))?;
@@ -33,16 +42,32 @@ impl Rig {
         let status = Server::smpdc(scratch.path(), plan.config.as_deref())?.client()?.status()?;
         let (machine, server_cpu) = (Machine::discover()?, status.shards[0].cpu);
         let setting = Setting {
-            version: status.version,
-            topology: machine.tree().summary,
+            run_id: format!("{:016x}", fastrand::u64(..)),
+            time: humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string(),
+            runtime_version: status.version,
+            implementation_commit_hash: option_env!("SMPDC_COMMIT").into(),
+            compiler_flags: env!("SMPDC_COMPILER"),
+            platform_topology: machine.tree().summary,
+            platform: Platform::survey(),
             io: status.io,
             server_cpu,
             load_cpu: neighbour(&machine, server_cpu),
             directory: plan.directory.display().to_string(),
             rounds: plan.rounds,
-            seconds_per_turn: plan.turn.as_secs_f64(),
         };
-        Ok(Self { plan, setting, scratch, is_interrupted })
+        Ok(Self {
+            plan,
+            setting,
+            machine,
+            turn: Cell::default(),
+            on_case: Box::new(on_case),
+            scratch,
+            is_interrupted,
+        })
+    }
+
+    pub(super) fn announce(&self, case: &str) {
+        (self.on_case)(case);
     }
 
     /// A directory on the measured disk, which goes when the rig does.
@@ -65,6 +90,14 @@ impl Rig {
         let mut config: toml::Table = self.config()?.parse()?;
         config.remove("shard_cpus");
         config.insert("shards".into(), shards.into());
+        self.daemon_of(&config.to_string())
+    }
+
+    /// As `daemon`, with no limit on a domain's memory.
+    pub(super) fn daemon_with_room(&self) -> Result<Server> {
+        let mut config: toml::Table = self.config()?.parse()?;
+        config
+            .extend("memory_bytes = 'unlimited'\ndomain.memory_bytes = 'unlimited'".parse::<toml::Table>()?);
         self.daemon_of(&config.to_string())
     }
 
@@ -102,9 +135,13 @@ fn neighbour(machine: &Machine, cpu: usize) -> usize {
 
 /// Runs `work` with the calling thread on one CPU. Servers are started outside it, or they would inherit that.
 pub(super) fn on_cpu<T>(cpu: usize, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    on_cpus(&[cpu], work)
+}
+
+pub(super) fn on_cpus<T>(cpus: &[usize], work: impl FnOnce() -> Result<T>) -> Result<T> {
     let thread = nix::unistd::gettid().as_raw().unsigned_abs();
     let before = affinity(thread)?;
-    set_affinity(thread, Some(&[cpu])).with_context(|| format!("cannot run on CPU {cpu}"))?;
+    set_affinity(thread, Some(cpus)).with_context(|| format!("cannot run on CPUs {cpus:?}"))?;
     let result = work();
     set_affinity(thread, Some(&before))?;
     result

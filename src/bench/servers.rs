@@ -1,5 +1,6 @@
 //! The processes under measurement.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -10,24 +11,31 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use kernel_iface::cpu_mask::set_affinity;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use tempfile::TempDir;
 
+use super::platform::entries;
 use crate::client::{Client, Options};
+use crate::store::is_unfinished_checkpoint;
 
+const CHECKPOINT_PAUSE: Duration = Duration::from_millis(200);
 const START_WAIT: Duration = Duration::from_secs(120);
 
 /// A child process with a store of its own. Dropping it kills the one and removes the other.
 pub struct Server {
     pub name: String,
     pub socket: PathBuf,
-    command: Command,
+    pub(super) command: Command,
+    /// Ends it at once, with no time to flush.
+    pub(super) fatal_signal: Signal,
     process: Option<Child>,
     is_ready: fn(&Path) -> bool,
     /// For the main thread of a server that does not pin itself. Its helpers stay free, as smpdc's do.
     cpu: Option<usize>,
-    store: TempDir,
+    pub(super) store: TempDir,
     /// Holds the socket and the log: off the measured disk, and at a path short enough for a socket.
-    runtime: TempDir,
+    pub(super) runtime: TempDir,
 }
 
 impl Server {
@@ -59,10 +67,26 @@ impl Server {
         Ok(server)
     }
 
-    fn new(name: &str, program: &Path, parent: &Path, is_ready: fn(&Path) -> bool) -> Result<Self> {
+    /// Not yet started.
+    pub(super) fn new(
+        name: &str,
+        program: &Path,
+        parent: &Path,
+        is_ready: fn(&Path) -> bool,
+    ) -> Result<Self> {
         let (store, runtime) = (tempfile::tempdir_in(parent)?, tempfile::tempdir()?);
         let (socket, command) = (runtime.path().join("socket"), Command::new(program));
-        Ok(Self { name: name.into(), socket, command, process: None, is_ready, cpu: None, store, runtime })
+        Ok(Self {
+            name: name.into(),
+            socket,
+            command,
+            fatal_signal: Signal::SIGKILL,
+            process: None,
+            is_ready,
+            cpu: None,
+            store,
+            runtime,
+        })
     }
 
     /// Kills it with SIGKILL if it runs, starts it, and waits until it has recovered.
@@ -88,9 +112,30 @@ impl Server {
         Ok(Client::connect_with(Options::new().socket(&self.socket).patience(Duration::ZERO))?)
     }
 
+    /// Whether smpdc is writing one.
+    pub(super) fn is_checkpointing(&self) -> bool {
+        let mut files = entries(self.store.path().join("data")).flat_map(entries).flat_map(entries);
+        files.any(|file| file.file_name().and_then(OsStr::to_str).is_some_and(is_unfinished_checkpoint))
+    }
+
+    /// One may follow on another, so it waits for a pause.
+    pub(super) fn wait_for_checkpoints(&self) {
+        let mut last_seen = Instant::now();
+        while last_seen.elapsed() < CHECKPOINT_PAUSE && self.client().is_ok() {
+            thread::sleep(CHECKPOINT_PAUSE / 10);
+            if self.is_checkpointing() {
+                last_seen = Instant::now();
+            }
+        }
+    }
+
     pub fn kill(&mut self) {
-        if let Some(mut process) = self.process.take() {
-            let _ = process.kill().and_then(|()| process.wait());
+        // One that has been waited for has given its pid up.
+        if let Some(mut process) = self.process.take()
+            && let Ok(None) = process.try_wait()
+        {
+            _ = kill(Pid::from_raw(process.id().cast_signed()), self.fatal_signal);
+            _ = process.wait();
         }
     }
 }

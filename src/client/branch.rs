@@ -70,7 +70,7 @@ impl Domain {
 }
 
 impl Branch {
-    pub(super) fn deferred(domain: &Domain, Begin(begin): Begin) -> Self {
+    pub(crate) fn deferred(domain: &Domain, Begin(begin): Begin) -> Self {
         let ttl_ms = begin.ttl_ms.or(Some(super::milliseconds(TTL_DEFAULT)));
         let begin = BranchBegin { domain: domain.name.clone(), ttl_ms, ..begin };
         Self {

@@ -117,7 +117,13 @@ impl Executor {
         }
     }
 
-    fn run_round(&self, owner: &Owner, round: Round, compute: &Arc<Compute>) -> Result<RoundInfo, Error> {
+    /// Returns at the round's end, and commits nothing.
+    pub(crate) fn run_round(
+        &self,
+        owner: &Owner,
+        round: Round,
+        compute: &Arc<Compute>,
+    ) -> Result<RoundInfo, Error> {
         let sources = round.0.policy.sources.clone();
         let (opened, (_until_its_end, running)) = (Arc::new(owner.domain.open_round(round)?), bounded(0));
         for seat in
@@ -138,7 +144,7 @@ impl Executor {
     }
 }
 
-type Compute = dyn Fn(&Attempt) -> Candidate + Send + Sync;
+pub(crate) type Compute = dyn Fn(&Attempt) -> Candidate + Send + Sync;
 
 fn take_part(attempt: &Attempt, domain: &Domain, compute: &Compute) {
     if attempt.is_cancelled() {

@@ -30,7 +30,7 @@ impl Backoff {
 }
 
 /// Whether a branch failed through no fault of its own, so that running it again may succeed.
-pub(super) fn is_transient(error: &Error) -> bool {
+pub(crate) fn is_transient(error: &Error) -> bool {
     use RejectReason::{Ancestor, Cancelled, Timeout};
     match error {
         Error::NotCommitted(decision) => matches!(

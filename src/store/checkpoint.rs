@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Error;
-use super::directory::Directory;
+use super::directory::{DRAFT_SUFFIX, Directory};
 use super::envelope::{ChunkReader, ChunkWriter, Magic};
 use super::manifest::Checkpoint;
 use crate::domain::{Facts, Image};
@@ -16,6 +16,10 @@ pub const CHECKPOINT_PREFIX: &str = "checkpoint-";
 
 pub fn checkpoint_name(index: u64) -> String {
     format!("{CHECKPOINT_PREFIX}{index:020}")
+}
+
+pub fn is_unfinished_checkpoint(name: &str) -> bool {
+    name.starts_with(CHECKPOINT_PREFIX) && name.ends_with(DRAFT_SUFFIX)
 }
 
 impl Checkpoint {

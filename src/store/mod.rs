@@ -20,6 +20,7 @@ mod segment;
 mod wreck;
 
 pub use catalog::{Location, Store};
+pub(crate) use checkpoint::is_unfinished_checkpoint;
 pub use disk::{Disk, DiskFile, FileSystem};
 pub use error::Error;
 pub use files::{DomainFiles, FIRST_SEGMENT_BYTES, SEGMENT_BYTES_MAX, SEGMENT_BYTES_MIN};

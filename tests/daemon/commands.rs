@@ -151,20 +151,3 @@ fn usage_errors_an_absent_daemon_and_a_closed_pipe_are_told_apart() {
     daemon.kill();
     assert!(cli(&daemon, "status").fails(1).contains("smpdc serve"));
 }
-
-#[test]
-fn bench_measures_checks_and_clears_up() {
-    let directory = tempfile::tempdir().unwrap();
-    let arguments = ["bench", "commit", "chain", "--json", "--seconds", "0.01", "--rounds", "1", "--dir"];
-    let report = run(smpdc().args(arguments).arg(directory.path())).json();
-    assert!(report["topology"]["cores"].as_u64() > Some(0));
-    let [commit, chain] = [0, 1].map(|suite| report["suites"][suite]["rows"].as_array().unwrap());
-    assert!(commit.iter().chain(chain).all(|row| row["per_second"].as_f64() > Some(0.0)), "{report}");
-    assert_eq!(chain.iter().filter(|row| row["baseline"] == "serial").count(), 6);
-    assert_eq!(commit.iter().filter(|row| text(&row["subject"]).starts_with("smpdc")).count(), 6);
-    assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 0);
-    if report["suites"][0]["notes"].to_string().contains("peer skipped") {
-        return skip("the comparison needs Valkey or Redis");
-    }
-    assert!(commit.iter().all(|row| row["ratio"].is_f64()), "{report}");
-}

@@ -262,3 +262,16 @@ fn the_self_check_passes_and_leaves_nothing() {
         eventually(|| (held_buffers(daemon.pid()) == 0).then_some(()));
     });
 }
+
+#[test]
+fn the_benchmark_offloads_batches_and_gets_the_cpus_results() {
+    with_stand_in(|_| {
+        let suite = crate::bench::measure(&["workloads"])["suites"][0].take();
+        let offloaded =
+            suite["records"].as_array().unwrap().iter().filter(|it| it["configuration"] == "B7 GPU");
+        let launches: Vec<_> =
+            offloaded.map(|it| it["mechanisms"]["gpu_launches"].as_u64().unwrap()).collect();
+        assert!(launches.len() == 7 && !launches.contains(&0), "{launches:?}");
+        assert_eq!(suite["rows"].as_array().unwrap().len(), 97);
+    });
+}

@@ -10,6 +10,7 @@ mod access;
 mod across;
 mod across_faults;
 mod backups;
+mod bench;
 mod branches;
 mod card_desk;
 mod cards;

@@ -8,8 +8,8 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value as Json;
 
-use super::dialects::{check_count, keys_of, value_of};
-use super::load::{Acknowledgement, Dialect, Lane, Load};
+use crate::bench::dialects::{check_count, keys_of, value_of};
+use crate::bench::load::{Acknowledgement, Dialect, Lane, Load, Outcome};
 use crate::replica::etcd::{Gateway, Span, Step};
 
 const FENCE_KEY: &str = "fence";
@@ -37,7 +37,7 @@ enum Target {
     Value = 7,
 }
 
-pub(super) struct Grpc {
+pub struct Grpc {
     greeting: Vec<u8>,
     headers: Vec<u8>,
     /// By stream, while it has no message.
@@ -124,7 +124,7 @@ impl Dialect for Grpc {
                 let revision = revision.context("a commit was refused")?.try_into()?;
                 return Ok(Some(Acknowledgement {
                     bytes: input.len() - rest.len(),
-                    lane: Some((lane, revision)),
+                    outcome: Outcome::Committed { lane, version: revision },
                 }));
             }
         }
