@@ -90,8 +90,8 @@ fuzz: setup
 	    -artifact_prefix=target/fuzz/$$target- || exit; \
 	done
 
-bench: build setup-peer setup-etcd
-	target/release/smpdc bench
+bench: build peers
+	target/release/smpdc bench --out target/report $(BENCH)
 
 bench-footprint: build
 	python3 -B benches/footprint.py target/release/smpdc
@@ -131,7 +131,7 @@ endif
 # Installing it would start a system service. Its programs find their files wherever the tree is.
 setup-postgres:
 ifeq ($(shell command -v initdb || ls /usr/lib/postgresql/*/bin/initdb target/peers/initdb 2>/dev/null),)
-	$(call install_packages,postgresql-client libgssapi-krb5-2 libicu-dev libxml2 ca-certificates)
+	$(call install_packages,postgresql-client libicu-dev libxml2-dev)
 	@rm -rf target/postgres && mkdir -p target/postgres target/peers
 	cd target/postgres && version=$$(ls /usr/lib/postgresql | sort -n | tail -1) && \
 	  apt-get download -q postgresql-$$version postgresql-client-$$version && for it in *.deb; do dpkg -x $$it .; done && \

@@ -43,7 +43,8 @@ pub(super) fn run(rig: &Rig) -> Result<Findings> {
     });
     let mut sqlite = Sqlite::create(rig.directory())?;
 
-    for shape in SHAPES {
+    // The fastest goes first: it ages each log, so that the others measure a server that has been running.
+    for shape in SHAPES.into_iter().rev() {
         let baseline = valkey.as_mut().map(|(load, server)| load.subject(&server.name, shape));
         let mut subjects: Vec<_> =
             daemons.iter_mut().map(|(name, load, _)| load.subject(name, shape)).collect();
@@ -52,7 +53,7 @@ pub(super) fn run(rig: &Rig) -> Result<Findings> {
         if shape == SERIAL {
             subjects.extend([sqlite.subject(rig.setting.server_cpu), floor::subject(rig)?]);
         }
-        findings.rows.extend(rig.compare(&shape.to_string(), baseline, subjects)?);
+        findings.rows.splice(..0, rig.compare(&shape.to_string(), baseline, subjects)?);
     }
 
     let mut note = |name: &str, count: u64, more: &str| {

@@ -47,8 +47,10 @@ pub(super) fn run(rig: &Rig) -> Result<Findings> {
     Ok(findings)
 }
 
-/// The CPUs at each distance from `cpu`, where the machine has any.
-fn places(machine: &Machine, cpu: usize) -> Option<[(&'static str, Option<Vec<usize>>); 6]> {
+/// A distance, and its CPUs if the machine has any.
+type Place = (&'static str, Option<Vec<usize>>);
+
+fn places(machine: &Machine, cpu: usize) -> Option<[Place; 6]> {
     let own = machine.cores.iter().find(|core| core.cpus.contains(&cpu))?;
     let core = |is_same_node: bool, is_same_l3: Option<bool>| {
         let others =

@@ -161,22 +161,28 @@ protocol! {
 }
 
 macro_rules! replies {
-    ($($(#[$meta:meta])* $output:ident $(with $items:ident)?,)*) => {
+    ($($(#[$meta:meta])* $output:ident $(with $items:ident)?,)* + boxed { $($large:ident),* }) => {
         /// The result of any method.
         #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
         #[serde(untagged)]
-        pub enum Reply { $($(#[$meta])* $output($output),)* }
+        pub enum Reply { $($(#[$meta])* $output($output),)* $($large(Box<$large>),)* }
 
         impl Reply {
             /// The length of its list, if it has one: what it costs to keep for a slow reader.
             pub fn items(&self) -> usize {
-                match self { $(Self::$output(_result) => 0 $(+ _result.$items.len())?,)* }
+                match self { $(Self::$output(_result) => 0 $(+ _result.$items.len())?,)* $(Self::$large(_) => 0,)* }
             }
         }
 
         $(impl From<$output> for Reply {
             fn from(result: $output) -> Self {
                 Self::$output(result)
+            }
+        })*
+
+        $(impl From<$large> for Reply {
+            fn from(result: $large) -> Self {
+                Self::$large(Box::new(result))
             }
         })*
     };
@@ -187,7 +193,6 @@ replies! {
     Status,
     ConfigInEffect,
     Quotas,
-    FlowInfo,
     Flows with flows,
     Topology,
     Created,
@@ -209,7 +214,6 @@ replies! {
     BranchEvents with events,
     Claims with effects,
     Effects with effects,
-    Leased,
     Launched,
     BufferInfo,
     BufferTotals,
@@ -224,10 +228,11 @@ replies! {
     RoundInfo with writes,
     Evidence,
     Split with shards,
-    ReleaseInfo,
     ReleaseEvents with events,
     TraceStarted,
     TraceEvents with events,
+    // Every answer is moved several times, at the size of the largest.
+    + boxed { FlowInfo, Leased, ReleaseInfo }
 }
 
 /// What the daemon says to a request.

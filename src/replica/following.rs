@@ -75,6 +75,7 @@ pub struct Replica {
     started: Instant,
 }
 
+#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 enum Next {
     /// Look again after this long, or else when a survey shows news.
     Look(Option<Duration>),

@@ -63,7 +63,7 @@ fn workloads_use_their_mechanisms_and_are_reported_in_full() {
             [&record["isolation_level"], &record["durability_policy"]],
             ["serializable", "crash_durable"]
         );
-        let (configuration, used) = (text(&record["configuration"]), &record["mechanisms"]);
+        let (configuration, used) = (record["configuration"].as_str().unwrap(), &record["mechanisms"]);
         let committed = record["N_committed"].as_u64();
         assert_eq!(used["branches_committed"].as_u64() == committed, configuration >= "B5", "{record}");
         assert_eq!(used["messages"].as_u64() >= committed, configuration >= "B3", "{record}");

@@ -17,6 +17,7 @@ pub const NO_BRANCH: u64 = 0;
 /// What a key costs beyond its text and value: its cell, its share of a half-full tree node and of a table, and two
 /// allocations.
 const ENTRY_OVERHEAD_BYTES: u64 = 200;
+const SPARE_LISTS_MAX: usize = 1024;
 
 pub fn entry_bytes(key: &str, value: Option<&Value>) -> u64 {
     (key.len() + value.map_or(0, Value::size)) as u64 + ENTRY_OVERHEAD_BYTES
@@ -77,6 +78,8 @@ pub struct State {
     cells: Cells,
     /// Each key's in index order. Never iterated, so its order decides nothing.
     old: HashMap<Slot, VecDeque<OldVersion>>,
+    /// Emptied lists of one version, as nearly every write needs one for the length of a flush.
+    spare_lists: Vec<VecDeque<OldVersion>>,
     /// Old versions that readers of the visible state still see, in the order of `until`.
     unpublished: VecDeque<Replaced>,
     pins: BTreeMap<u64, Pin>,
@@ -168,7 +171,8 @@ impl State {
         let since = std::mem::replace(&mut cell.touch, touch).index;
         if let Some(value) = std::mem::replace(&mut cell.value, value) {
             self.key_count -= 1;
-            let versions = self.old.entry(slot).or_insert_with(|| VecDeque::with_capacity(1));
+            let new_list = || self.spare_lists.pop().unwrap_or_else(|| VecDeque::with_capacity(1));
+            let versions = self.old.entry(slot).or_insert_with(new_list);
             versions.push_back(OldVersion { index: since, until: index, value });
             self.unpublished.push_back(Replaced { slot, index: since, until: index });
         }
@@ -225,7 +229,10 @@ impl State {
         self.bytes -= entry_bytes(&cell.key, Some(&version.value));
         self.mentions.remove(&version.value);
         if versions.is_empty() {
-            entry.remove();
+            let list = entry.remove();
+            if list.capacity() == 1 && self.spare_lists.len() < SPARE_LISTS_MAX {
+                self.spare_lists.push(list);
+            }
             if cell.value.is_none() {
                 self.cells.remove(slot);
             }

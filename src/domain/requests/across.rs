@@ -65,7 +65,7 @@ fn prepare(domains: &[&mut Domain], call: &Call, request: CommitAcross) -> Resul
     let mut prepared = Vec::with_capacity(parts.len());
     for (position, (Part { params, payload, proposed }, ruling)) in parts.drain(..).zip(rulings).enumerate() {
         let part = domains[position].prepare_proposal(ruling, &proposed, payload, params);
-        prepared.push(part.map_err(refused(position))?.as_part_of(whole.payload_digest));
+        prepared.push(part.map_err(refused(position))?.into_part_of(whole.payload_digest));
     }
     Ok(prepared)
 }

@@ -25,7 +25,7 @@ pub(super) struct Prepared {
 
 impl Prepared {
     /// Files it under the digest of all the parts of a commit across domains.
-    pub(super) fn as_part_of(mut self, whole: Digest) -> Self {
+    pub(super) fn into_part_of(mut self, whole: Digest) -> Self {
         let own = std::mem::replace(&mut self.commit.payload_digest, whole);
         self.commit.writes_digest.get_or_insert(own);
         self

@@ -1,6 +1,7 @@
 //! Messages as bytes: JSON-RPC 2.0, as lines of JSON or as length-prefixed MessagePack.
 
 mod framing;
+mod plain_commit;
 mod reply;
 mod request;
 

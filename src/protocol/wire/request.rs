@@ -6,7 +6,7 @@ use serde::de::value::MapDeserializer;
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Encoding, Id, JSONRPC_VERSION};
+use super::{Encoding, Id, JSONRPC_VERSION, plain_commit};
 use crate::protocol::ErrorKind::Invalid;
 use crate::protocol::{Error, METHOD_NAMES, Request, Text, Validate, params};
 
@@ -29,11 +29,18 @@ pub fn encode_request(
 
 /// Decodes and validates one message. The id comes back whenever it can be read, even from a bad request.
 pub fn decode_request(encoding: Encoding, message: &[u8]) -> (Id, Result<Request, Error>) {
-    let (id, request) = match encoding.read(message, Envelope { method: None }) {
+    if let Some((id, proposal)) = plain_commit::read(encoding, message) {
+        return (id, proposal.validate().map(|()| Request::Domain(proposal.into())));
+    }
+    let (id, request) = decode_generally(encoding, message);
+    (id, request.and_then(|request| request.validate().map(|()| request)))
+}
+
+pub(super) fn decode_generally(encoding: Encoding, message: &[u8]) -> (Id, Result<Request, Error>) {
+    match encoding.read(message, Envelope { method: None }) {
         Ok((id, request)) => (id, Ok(request)),
         Err(_) => decode_in_two_passes(encoding, message),
-    };
-    (id, request.and_then(|request| request.validate().map(|()| request)))
+    }
 }
 
 /// For `params` that come before their `method`, and to say exactly what is wrong with a bad request.
