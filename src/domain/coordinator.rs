@@ -48,19 +48,36 @@ pub struct Torn {
     pub holding: Text,
 }
 
+/// How many of each domain's open ties are proved certain. A partner's word for one tie also proves the ties before
+/// it, and those are then certain in their other domains too.
+fn count_certain(domains: &BTreeMap<Digest, &Facts>) -> BTreeMap<Digest, usize> {
+    let (mut counts, mut due) = (BTreeMap::new(), Vec::new());
+    for (&own, facts) in domains {
+        let vouches = |partner: &Facts, index| partner.ties.partners.get(&own) >= Some(&index);
+        let is_vouched_for = |(index, tie): &&(u64, Tie)| {
+            tie.iter().filter_map(|(member, _)| domains.get(member)).any(|it| vouches(it, *index))
+        };
+        due.extend(facts.ties.open.iter().rfind(is_vouched_for).map(|(index, _)| (own, *index)));
+    }
+    while let Some((own, through)) = due.pop() {
+        let Some(facts) = domains.get(&own) else { continue };
+        let count = counts.entry(own).or_default();
+        while let Some((_, tie)) = facts.ties.open.get(*count).filter(|(index, _)| *index <= through) {
+            *count += 1;
+            due.extend(tie.iter().copied());
+        }
+    }
+    counts
+}
+
 impl Coordinator {
     /// Takes every domain as recovery found it. Before one is served, ask `void_from`.
     pub fn recover(domains: &[&Facts]) -> Self {
         let by_identity: BTreeMap<_, _> =
             domains.iter().map(|facts| (facts.charter.identity, *facts)).collect();
-        let mut coordinator = Self::default();
+        let (mut coordinator, certain) = (Self::default(), count_certain(&by_identity));
         for (&own, facts) in &by_identity {
-            let vouches = |partner: &Facts, index| partner.ties.partners.get(&own) >= Some(&index);
-            let is_vouched_for = |(index, tie): &(u64, Tie)| {
-                tie.iter().filter_map(|(member, _)| by_identity.get(member)).any(|it| vouches(it, *index))
-            };
-            let certain = facts.ties.open.iter().rposition(is_vouched_for).map_or(0, |last| last + 1);
-            let doubts = facts.ties.open.range(certain..).cloned().collect();
+            let doubts = facts.ties.open.range(certain.get(&own).copied().unwrap_or(0)..).cloned().collect();
             let name = facts.charter.name.clone();
             coordinator
                 .members
