@@ -95,6 +95,25 @@ fn a_disk_that_does_not_answer_leaves_the_decision_unknown_and_then_void_everywh
     assert_eq!((a.get("balance"), b.get("balance")), (json!(-1), json!(1)));
 }
 
+/// Only `a` says that its tie with `b` is certain. That must count for the earlier tie of `b` with `c`.
+#[test]
+fn a_commit_that_is_certain_only_by_a_third_domains_word_is_kept_whole() {
+    let mut daemon = Daemon::start();
+    let [mut a, b, c] = NAMES.map(|name| daemon.create(name, json!({})));
+    let line = |id, params| {
+        format!("{}\n", json!({"jsonrpc": "2.0", "id": id, "method": "commit.across", "params": params}))
+    };
+    // In one write, so that they share a batch of `b`.
+    let mut raw = daemon.raw();
+    raw.send_bytes(
+        (line(1, transfer("first", &b, &c, 1)) + &line(2, transfer("second", &a, &b, 10))).as_bytes(),
+    );
+    assert_eq!([1, 2].map(|id| raw.wait(id).unwrap()["status"].take()), ["committed"; 2]);
+    a.put("later", json!({}));
+    daemon.restart();
+    assert_eq!([a, b, c].map(|domain| daemon.join(&domain).get("balance")), [-10, 9, 1]);
+}
+
 fn directory(daemon: &Daemon, number: usize) -> PathBuf {
     daemon.data.join(format!("domains/{}-{}", number + 1, NAMES[number]))
 }
