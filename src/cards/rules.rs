@@ -97,6 +97,8 @@ fn check_lock(pipeline: &Card, env: &Card, faults: &mut Faults) {
     };
     for path in ["compiler", "driver", "device_class"] {
         if let Some(wanted) = pipeline.get("env_req")[path].as_str()
+            // The other two may be `none`.
+            && (path != "device_class" || env.text(path).is_some())
             && !env.text(path).is_some_and(|locked| satisfies(locked, wanted))
         {
             refuse(path, wanted);

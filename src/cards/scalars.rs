@@ -241,15 +241,12 @@ fn timestamp(text: &str) -> Option<Value> {
     let text =
         if text.len() == "2026-12-01".len() { format!("{text}T00:00:00Z") } else { text.to_uppercase() };
     let text = text.strip_suffix('Z').map_or_else(|| text.clone(), |utc| format!("{utc}+00:00"));
-    let (local, zone) = text.split_at_checked(text.len().checked_sub("+00:00".len())?)?;
-    let (hours, minutes) = zone.get(1..)?.split_once(':')?;
+    let (local, zone) = text.split_at(text.rfind(['+', '-'])?);
+    let digits = Some(zone[1..].replacen(':', "", 1)).filter(|digits| digits.len() == "0000".len())?;
+    let (hours, minutes) = digits.split_at_checked(2)?;
     let offset = Duration::from_mins(hours.parse::<u64>().ok()? * 60 + minutes.parse::<u64>().ok()?);
     let local = humantime::parse_rfc3339_weak(local.trim_end()).ok()?;
-    let utc = match zone.as_bytes()[0] {
-        b'+' => local - offset,
-        b'-' => local + offset,
-        _ => return None,
-    };
+    let utc = if zone.starts_with('+') { local - offset } else { local + offset };
     // The formatter takes only the years from 1970 to 9999.
     let is_in_range = utc.duration_since(UNIX_EPOCH).is_ok_and(|since| since.as_secs() < 253_402_300_800);
     is_in_range.then(|| humantime::format_rfc3339(utc).to_string().into())

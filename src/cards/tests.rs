@@ -88,6 +88,11 @@ fn spelling_changes_no_fingerprint() {
             "owner: a, created_at: 2026-12-01T10:30:00+01:30",
             "owner: a, created_at: 2026-12-01 09:00:00.0Z",
         ),
+        (
+            "owner: unassigned",
+            "owner: a, created_at: 2026-12-01T07:30:00-0130",
+            "owner: a, created_at: 2026-12-01T09:00:00Z",
+        ),
         ("2MB", "4.35MB", "4350kB"),
         (OVERRIDE, r#"{"preproc.mark": "\ud83d\ude00\\ud83d"}"#, r"preproc: {mark: 😀\ud83d}"),
     ];
@@ -232,6 +237,7 @@ fn the_queue_must_hold_the_load_and_the_lock_meet_the_pipeline() {
     refused(&[("compiler: none", "compiler: gcc-1")], Schema, "compiler");
     refused(&[("runtime_libs: []", "runtime_libs: [a-1.2]")], Schema, "runtime_libs");
     refused(&[("DEVICE", "cuda:0")], Schema, "opts.device");
+    refused(&[("b-2], device_class: CLASS", "b-2], device_class: tpu")], Schema, "device_class");
 }
 
 #[test]
@@ -269,6 +275,7 @@ fn what_is_too_large_or_no_card_is_refused() {
         (format!("x-0: {}", "a".repeat(130_000)), "settings take"),
         ("a: 1\n---\nb: 2".into(), "second document"),
         ("batch_size: 8\0".into(), "UTF-8"),
+        ("batch_size:\u{a0}8\nwarmup: 1".into(), "line 1 has a no-break space"),
         ("x-0: !!python/object a".into(), "tag"),
         ("\"\\e[2J\": 1".into(), "\\u{1b}"),
         (String::new(), "empty"),

@@ -69,10 +69,17 @@ pub fn parse(bytes: &[u8], faults: &mut Faults) -> Option<Node> {
         let text = with_surrogates_joined(text);
         let reader =
             Reader { events: Parser::new_from_str(&text), anchors: HashMap::new(), bytes: 0, faults };
-        // The parser puts the end of the text on a line of its own.
-        reader.document().map_err(|(line, cause)| (line.min(text.lines().count().max(1)), cause))
+        reader.document().map_err(|fatal| explained(fatal, &text))
     });
     parsed.map_err(|(line, message)| faults.add(Code::Schema, "", line, message)).ok()
+}
+
+fn explained((line, cause): Fatal, text: &str) -> Fatal {
+    // Text that was copied from a web page has these, and no editor shows them.
+    let suspect = text.lines().take(line).position(|line| line.contains(":\u{a0}"));
+    let hint = suspect.map(|number| format!("; line {} has a no-break space after a colon", number + 1));
+    // The parser puts the end of the text on a line of its own.
+    (line.min(text.lines().count().max(1)), cause + &hint.unwrap_or_default())
 }
 
 fn decode(bytes: &[u8]) -> Result<&str, Fatal> {
