@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{crypto::CryptoProvider, sign::CertifiedKey};
+use rustls::{ClientConfig, RootCertStore, crypto::CryptoProvider, sign::CertifiedKey};
 use ureq::config::Config;
 use ureq::http::Uri;
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
@@ -32,11 +32,7 @@ pub struct Settings<'a> {
 
 pub fn agent(&Settings { needs_tls, ca_file, identity, timeout, concurrency }: &Settings) -> Result<Agent> {
     let roots = if needs_tls { roots(ca_file)? } else { Vec::new() };
-    #[allow(
-        deprecated,
-        reason = "it has no post-quantum key exchange, but the other provider builds all of AWS-LC"
-    )]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = provider();
     let identity = identity.map(|files| client_certificate(files, &provider)).transpose()?;
     let tls =
         TlsConfig::builder().unversioned_rustls_crypto_provider(provider).root_certs(RootCerts::from(roots));
@@ -52,6 +48,39 @@ pub fn agent(&Settings { needs_tls, ca_file, identity, timeout, concurrency }: &
         .user_agent(concat!("smpdc/", env!("CARGO_PKG_VERSION")));
     let (connector, resolver) = (DefaultConnector::new(), DefaultResolver::default());
     Ok(Agent::with_parts(config.build(), BeforeSending(connector), BeforeSending(resolver)))
+}
+
+/// The same trust and identity for a client of HTTP/2. `None` without TLS.
+pub fn tls_for_http2(
+    &Settings { needs_tls, ca_file, identity, .. }: &Settings,
+) -> Result<Option<Arc<ClientConfig>>> {
+    if !needs_tls {
+        return Ok(None);
+    }
+    let der = |certificate: &Certificate| CertificateDer::from(certificate.der().to_vec());
+    let (mut trusted, provider) = (RootCertStore::empty(), provider());
+    trusted.add_parsable_certificates(roots(ca_file)?.iter().map(der));
+    let identity = identity.map(|files| client_certificate(files, &provider)).transpose()?;
+    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+    let builder = builder.with_root_certificates(trusted);
+    let mut config = match identity {
+        Some(identity) => {
+            let key =
+                PrivateKeyDer::try_from(identity.private_key().der().to_vec()).map_err(anyhow::Error::msg)?;
+            builder.with_client_auth_cert(identity.certs().iter().map(der).collect(), key)?
+        }
+        None => builder.with_no_client_auth(),
+    };
+    config.alpn_protocols = vec![b"h2".into()];
+    Ok(Some(config.into()))
+}
+
+#[allow(
+    deprecated,
+    reason = "it has no post-quantum key exchange, but the other provider builds all of AWS-LC"
+)]
+fn provider() -> Arc<CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
 }
 
 fn roots(ca_file: Option<&Path>) -> Result<Vec<Certificate<'static>>> {

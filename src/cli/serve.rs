@@ -55,8 +55,9 @@ fn start_logging() {
     let text = fmt::layer().with_target(false).with_writer(std::io::stderr).log_internal_errors(false);
     let journal = daemon::Journal::behind_stderr();
     let text = journal.is_none().then(|| text.with_ansi(std::io::stderr().is_terminal()));
-    // The HTTP client's trace has whole requests in it, credentials and payloads too.
-    let filter = filter.from_env_lossy().add_directive("ureq=off".parse().expect("it is a directive"));
+    // The HTTP clients' traces have whole requests in them, credentials and payloads too.
+    let silenced = ["ureq=off", "h2=off"].map(|directive| directive.parse().expect("it is a directive"));
+    let filter = silenced.into_iter().fold(filter.from_env_lossy(), EnvFilter::add_directive);
     tracing_subscriber::registry().with(filter).with(journal).with(text).init();
 }
 

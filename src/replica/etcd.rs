@@ -3,18 +3,21 @@
 
 use std::fmt::Display;
 use std::str::FromStr;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use rustls::ClientConfig;
 use serde::de::{self, DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value as Json, json};
+use tracing::info;
 use ureq::Agent;
 
+use super::grpc::{self, Entry, Line};
 use super::{Config, Error, UNPOISONED};
 use crate::http::{self, Settings, parse_url, read_secret};
 
@@ -23,6 +26,8 @@ const TRY_FIRST: Duration = Duration::from_secs(1);
 const PAUSE_BETWEEN_ROUNDS: Duration = Duration::from_millis(50);
 const ANSWER_BYTES_MAX: u64 = 256 << 20;
 const CONNECTIONS_KEPT: usize = 64;
+/// After gRPC has failed, so that a cluster which is reached only by its gateway loses little.
+const SHORTCUT_PAUSE: Duration = Duration::from_secs(10);
 
 pub struct Gateway {
     agent: Agent,
@@ -33,6 +38,14 @@ pub struct Gateway {
     login: Option<Vec<u8>>,
     token: Mutex<Option<String>>,
     timeout: Duration,
+    tls: Option<Arc<ClientConfig>>,
+    shortcut: Mutex<Shortcut>,
+}
+
+#[derive(Default)]
+struct Shortcut {
+    idle: Vec<Line>,
+    failed: Option<Instant>,
 }
 
 /// A condition of a transaction.
@@ -146,9 +159,10 @@ impl Gateway {
             _ => bail!("`user` and `password_file` go together"),
         };
         let (ca_file, timeout) = (config.ca_file.as_deref(), Duration::from_millis(config.timeout_ms));
-        let agent =
-            http::agent(&Settings { needs_tls, ca_file, identity, timeout, concurrency: CONNECTIONS_KEPT })?;
-        Ok(Self { agent, endpoints, preferred: 0.into(), login, token: None.into(), timeout })
+        let settings = Settings { needs_tls, ca_file, identity, timeout, concurrency: CONNECTIONS_KEPT };
+        let (agent, tls) = (http::agent(&settings)?, http::tls_for_http2(&settings)?);
+        let (preferred, token, shortcut) = Default::default();
+        Ok(Self { agent, endpoints, preferred, login, token, timeout, tls, shortcut })
     }
 
     /// The same client, for when the caller cannot wait long.
@@ -160,6 +174,8 @@ impl Gateway {
             login: self.login.clone(),
             token: self.token.lock().expect(UNPOISONED).clone().into(),
             timeout,
+            tls: self.tls.clone(),
+            shortcut: Mutex::default(),
         }
     }
 
@@ -196,6 +212,49 @@ impl Gateway {
             self.call("kv/txn", &Request { compare: guards, success: then, failure: otherwise })?;
         let pairs = responses.into_iter().filter_map(|it| it.response_range).flat_map(|it| it.kvs).collect();
         Ok(Outcome { succeeded, pairs, revision: header.revision })
+    }
+
+    /// As `transact`, for much data: makes the `puts` if each of the `guards` has its value. The first try goes over
+    /// gRPC. True if the last of the `puts` is in place, since a try that had no answer may have made them.
+    pub fn put_if(&self, guards: &[Entry], puts: &[Entry]) -> Result<bool, Error> {
+        if self.succeeds_over_grpc(guards, puts) {
+            return Ok(true);
+        }
+        let &(key, value) = puts.last().expect("there is something to put");
+        let guards: Vec<_> = guards.iter().map(|(key, value)| Guard::holds(key, Some(value))).collect();
+        let puts: Vec<_> = puts.iter().map(|(key, value)| Step::put(key, value)).collect();
+        let Outcome { succeeded, pairs, .. } = self.transact(&guards, &puts, &[Step::get(key)])?;
+        Ok(succeeded || pairs.iter().any(|pair| pair.value == value))
+    }
+
+    /// After `false` it may have succeeded too, or may yet.
+    fn succeeds_over_grpc(&self, guards: &[Entry], puts: &[Entry]) -> bool {
+        let (place, patience) = (self.preferred.load(Relaxed), TRY_FIRST.min(self.timeout));
+        let (endpoint, token) =
+            (&self.endpoints[place % self.endpoints.len()], self.token.lock().expect(UNPOISONED).clone());
+        let mut shortcut = self.shortcut.lock().expect(UNPOISONED);
+        let is_paused = shortcut.failed.is_some_and(|failed| failed.elapsed() < SHORTCUT_PAUSE);
+        if is_paused || token.is_some() != self.login.is_some() {
+            return false;
+        }
+        let idle = shortcut.idle.pop().filter(|line| line.endpoint == *endpoint);
+        drop(shortcut);
+        let line = idle.map_or_else(|| Line::open(endpoint, self.tls.as_ref(), patience), Ok);
+        let answer = line.and_then(|line| Ok((line.put_if(guards, puts, token.as_deref(), patience)?, line)));
+        let mut shortcut = self.shortcut.lock().expect(UNPOISONED);
+        match answer {
+            Ok((succeeded, line)) => {
+                shortcut.idle.truncate(CONNECTIONS_KEPT - 1);
+                shortcut.idle.push(line);
+                succeeded
+            }
+            Err(cause) => {
+                info!(endpoint, "gRPC failed, so batches go through etcd's gateway for a while: {cause:#}");
+                *shortcut = Shortcut { idle: Vec::new(), failed: Some(Instant::now()) };
+                self.preferred.store(place + usize::from(grpc::is_silence(&cause)), Relaxed);
+                false
+            }
+        }
     }
 
     /// Frees what was deleted or overwritten up to `revision`.

@@ -9,6 +9,7 @@ mod config;
 pub mod etcd;
 mod follower;
 mod following;
+mod grpc;
 mod layout;
 mod leading;
 mod lease;

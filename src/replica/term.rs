@@ -5,12 +5,12 @@ use serde::Serialize;
 
 use super::Error;
 use super::catalog::Entry;
-use super::etcd::{Gateway, Guard, Span, Step};
+use super::etcd::{Gateway, Span, Step};
 use super::layout::unchanged;
 use super::layout::{
     CHARTER, CHECKPOINT, Checkpoint, Document, HEAD, Head, Keys, LEADER, Landmark, Leader, Marks,
 };
-use super::stream::Position;
+use super::stream::{Piece, Position};
 use crate::domain::Image;
 
 const IMAGE_CHUNK_BYTES: usize = 448 << 10;
@@ -49,7 +49,9 @@ impl Term {
     /// It is a write that changes nothing, and so passes through etcd's log. A transaction with only guards would be
     /// answered from one member's own state, and even linearizable reads have been stale on a member that was paused.
     pub fn confirm(&self, etcd: &Gateway) -> Result<(), Error> {
-        self.perform(etcd, Step::delete(&Span::only(&self.keys.document("absent"))))
+        let guard = unchanged(&self.keys.document(LEADER), Some(&self.leader));
+        let step = Step::delete(&Span::only(&self.keys.document("absent")));
+        etcd.transact(&[guard], &[step], &[])?.succeeded.then_some(()).ok_or(Error::Deposed)
     }
 
     /// Adds a batch to the log, and moves `head` along.
@@ -61,8 +63,7 @@ impl Term {
         marks: Marks,
     ) -> Result<(), Error> {
         for piece in self.keys.log().cut(batch, head.value.end) {
-            let put = Step::put(&piece.key, &piece.value);
-            *head = self.replace(etcd, HEAD, head, Head { end: piece.end, marks }, Some(put))?;
+            *head = self.replace(etcd, HEAD, head, Head { end: piece.end, marks }, Some(&piece))?;
         }
         Ok(())
     }
@@ -79,7 +80,7 @@ impl Term {
         image.encode(IMAGE_CHUNK_BYTES, |chunk| {
             stream.cut(chunk, image_end).try_for_each(|piece| {
                 image_end = piece.end;
-                self.perform(etcd, Step::put(&piece.key, &piece.value))
+                self.put(etcd, None, &[(&piece.key, &piece.value)])
             })
         })?;
         self.replace(etcd, CHECKPOINT, previous, Checkpoint { covers, image_end, log_start }, None)
@@ -96,12 +97,10 @@ impl Term {
         delete(self.keys.images_before(checkpoint.covers))
     }
 
-    fn is_current(&self) -> Guard {
-        unchanged(&self.keys.document(LEADER), Some(&self.leader))
-    }
-
-    fn perform(&self, etcd: &Gateway, step: Step) -> Result<(), Error> {
-        etcd.transact(&[self.is_current()], &[step], &[])?.succeeded.then_some(()).ok_or(Error::Deposed)
+    fn put(&self, etcd: &Gateway, guard: Option<(&str, &[u8])>, puts: &[(&str, &[u8])]) -> Result<(), Error> {
+        let leader = self.keys.document(LEADER);
+        let guards: Vec<_> = [(&*leader, &*self.leader.bytes)].into_iter().chain(guard).collect();
+        etcd.put_if(&guards, puts)?.then_some(()).ok_or(Error::Deposed)
     }
 
     /// Happens at most once, however many of its tries arrive and whenever.
@@ -111,14 +110,12 @@ impl Term {
         which: &str,
         old: &Document<T>,
         new: T,
-        along: Option<Step>,
+        along: Option<&Piece>,
     ) -> Result<Document<T>, Error> {
         let (key, new) = (self.keys.document(which), Document::new(new));
-        let steps: Vec<_> = along.into_iter().chain([Step::put(&key, &new.bytes)]).collect();
-        let outcome =
-            etcd.transact(&[self.is_current(), unchanged(&key, Some(old))], &steps, &[Step::get(&key)])?;
-        // A try that had no answer may have done it.
-        let is_done = outcome.succeeded || outcome.pairs.iter().any(|pair| pair.value == new.bytes);
-        is_done.then_some(new).ok_or(Error::Deposed)
+        let along = along.map(|piece| (&*piece.key, &*piece.value));
+        let puts: Vec<_> = along.into_iter().chain([(&*key, &*new.bytes)]).collect();
+        self.put(etcd, Some((&key, &old.bytes)), &puts)?;
+        Ok(new)
     }
 }

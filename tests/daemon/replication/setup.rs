@@ -68,7 +68,14 @@ fn tls_and_credentials_are_used_and_can_be_replaced_while_it_runs() {
     let one = host("one", &etcd.endpoints(), &format!("{STEADY}\n{tls}\n{login}\nquota_bytes = \"1 MiB\""));
     let mut d = one.create("d", replicated());
     (0..8).for_each(|op| _ = d.put(&op.to_string(), json!({"k": "x".repeat(60_000)})));
-    assert!(!one.cli(&["config"]).ok().contains("first") && !one.log().contains("WARN"), "{}", one.log());
+    assert!(!one.cli(&["config"]).ok().contains("first"));
+    assert!(!one.log().contains("WARN"), "{}", one.log());
+    // Only a slow machine may have kept a batch from going over gRPC.
+    assert!(
+        one.log().lines().all(|line| !line.contains("gRPC failed") || line.contains("deadline")),
+        "{}",
+        one.log()
+    );
 
     fs::write(&root_password, "root").unwrap();
     let root = gateway(&format!("user = \"root\"\npassword_file = {root_password:?}"));
