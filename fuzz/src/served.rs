@@ -44,7 +44,7 @@ impl Served {
         match request {
             Request::Domain(request) => self.domain.handle(call, request, self.now),
             Request::Across(AcrossRequest::CommitAcross(request)) if request.parts.len() == 1 => {
-                commit_across(&mut [&mut self.domain], call, request)
+                commit_across(&mut [&mut self.domain], call, *request)
                     .inspect(|tie| self.coordinator.add(tie));
             }
             Request::Across(_) | Request::Daemon(_) => {}

@@ -37,8 +37,11 @@ use report::{Findings, Row, SuiteReport};
 pub use rig::Rig;
 pub(crate) use servers::Server;
 
+use crate::observe::cpu_times::{self, CpuTime};
+
 /// A full run's turns are this many times as long.
 const FULL_FACTOR: u32 = 4;
+const STOLEN_SHARE_QUIET: f64 = 0.03;
 
 pub struct Suite {
     pub name: &'static str,
@@ -52,7 +55,7 @@ pub struct Suite {
 pub const QUICK_SUITES: usize = 4;
 
 pub const SUITES: &[Suite] = &[
-    Suite { name: "commit", unit: "guarded commits", turn_ms: 120, run: commit::run },
+    Suite { name: "commit", unit: "guarded commits", turn_ms: 200, run: commit::run },
     Suite { name: "workloads", unit: "committed steps", turn_ms: 35, run: matrix::run },
     Suite { name: "placement", unit: "guarded commits", turn_ms: 60, run: placement::run },
     Suite { name: "shards", unit: "guarded commits", turn_ms: 120, run: shards::run },
@@ -87,7 +90,13 @@ impl Suite {
         let usual = Duration::from_millis(self.turn_ms) * if rig.plan.is_full { FULL_FACTOR } else { 1 };
         let turn = rig.plan.turn.unwrap_or(usual);
         rig.turn.set(turn);
-        let findings = (self.run)(rig).with_context(|| format!("suite `{}` failed", self.name))?;
+        let before = cpu_times::read()?;
+        let mut findings = (self.run)(rig).with_context(|| format!("suite `{}` failed", self.name))?;
+        let stolen = |(cpu, time): (usize, CpuTime)| Some(time.stolen_share_since(before.get(&cpu)?));
+        let stolen = cpu_times::read()?.into_iter().filter_map(stolen).fold(0.0, f64::max);
+        if stolen > STOLEN_SHARE_QUIET {
+            findings.notes.push(format!("noisy: the hypervisor took {:.0}% of a CPU's time", 100.0 * stolen));
+        }
         Ok(SuiteReport { suite: self.name, unit: self.unit, seconds_per_turn: turn.as_secs_f64(), findings })
     }
 }

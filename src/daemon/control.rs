@@ -50,10 +50,10 @@ impl Control {
             R::DaemonQuota(params) => self.quota(caller.uid, params.uid.unwrap_or(caller.uid)),
             R::DaemonBackup(_) => return responder.respond_with_descriptor(self.backup(caller.uid)),
             R::DomainCreate(params) if self.registry.is_replicated(&params) => {
-                return self.create_replicated(caller.uid, params, responder);
+                return self.create_replicated(caller.uid, *params, responder);
             }
             R::DomainCreate(params) => {
-                self.registry.create(caller.uid, params).inspect(|_| self.assign_couriers())
+                self.registry.create(caller.uid, *params).inspect(|_| self.assign_couriers())
             }
             R::DomainList(params) => self.registry.list(caller.uid, &params),
             R::DomainDelete(params) => match self.registry.replicas.charter_of(&params.domain) {
@@ -63,12 +63,12 @@ impl Control {
             },
             R::DomainLead(params) => return self.lead(params.domain, responder),
             R::BufferLease(params) => {
-                return leases::lease(&self.shared, params, self.flows.node_of(caller), responder);
+                return leases::lease(&self.shared, *params, self.flows.node_of(caller), responder);
             }
             R::BufferRelease(params) => return leases::release(&self.shared, &params, responder),
-            R::BufferLaunch(params) => return leases::launch(&self.shared, params, responder),
+            R::BufferLaunch(params) => return leases::launch(&self.shared, *params, responder),
             R::BufferStatus(params) => return leases::status(&self.shared, &params, responder),
-            R::FlowRegister(params) => return self.flows.register(caller.clone(), params, responder),
+            R::FlowRegister(params) => return self.flows.register(caller.clone(), *params, responder),
             R::BufferUsage(_) => {
                 Ok(self.shared.buffers.totals(Some(caller.uid).filter(|&uid| !is_administrator(uid))).into())
             }

@@ -108,7 +108,6 @@ pub enum Job {
     Recovery(Result<Box<Loaded>, store::Error>),
 }
 
-#[expect(clippy::large_enum_variant, reason = "few messages are ever queued")]
 pub enum ControlMessage {
     Request {
         caller: Arc<Caller>,

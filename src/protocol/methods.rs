@@ -38,10 +38,11 @@ macro_rules! methods {
         }
 
         $(
+            // Boxed, because a request is moved a dozen times on its way to its domain.
             $(#[$meta])*
             #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
             #[serde(untagged)]
-            pub enum $requests { $($params($params),)* }
+            pub enum $requests { $($params(Box<$params>),)* }
 
             impl $requests {
                 pub fn method(&self) -> &'static str {
@@ -57,7 +58,7 @@ macro_rules! methods {
 
                 impl From<$params> for $requests {
                     fn from(params: $params) -> Self {
-                        Self::$params(params)
+                        Self::$params(Box::new(params))
                     }
                 }
             )*

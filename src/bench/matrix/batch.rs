@@ -19,7 +19,7 @@ pub struct Gpu {
 
 impl Gpu {
     pub fn first() -> Result<Self> {
-        let uuid = cuda::devices().context("no GPU")?.into_iter().next().context("no GPU")?.uuid;
+        let uuid = cuda::devices()?.into_iter().next().context("there is no GPU")?.uuid;
         Ok(Self { probe: Probe::load(&cuda::Gpu::open(&uuid)?)?, uuid })
     }
 }

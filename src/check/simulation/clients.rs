@@ -335,13 +335,10 @@ impl Work {
                     .map(|entry| Read { key: entry.key.clone(), version: entry.version })
                     .collect();
             }
-            (
-                DomainRequest::StateScan(StateScan { prefix, .. }),
-                Ok(Reply::Scanned(Scanned { index, entries, .. })),
-            ) => {
+            (DomainRequest::StateScan(scan), Ok(Reply::Scanned(Scanned { index, entries, .. }))) => {
                 let found = entries.iter().map(|entry| (entry.key.clone(), entry.value.clone()));
-                attempt.scanned.push((prefix.clone(), found.collect()));
-                self.ranges.push(Range { prefix: prefix.clone(), index: *index });
+                attempt.scanned.push((scan.prefix.clone(), found.collect()));
+                self.ranges.push(Range { prefix: scan.prefix.clone(), index: *index });
             }
             (_, Ok(Reply::Begun(Begun { branch, entries, .. }))) => {
                 attempt.seen = entries.iter().map(|entry| (entry.key.clone(), entry.value.clone())).collect();

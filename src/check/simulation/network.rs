@@ -31,7 +31,7 @@ impl Asked {
     pub fn as_across(&self) -> Option<CommitAcross> {
         let attempt = self.attempt.as_ref().filter(|_| !self.partners.is_empty())?;
         let part = |asked: &Self| match &asked.request {
-            DomainRequest::CommitPropose(proposal) => proposal.clone().into(),
+            DomainRequest::CommitPropose(proposal) => (**proposal).clone().into(),
             _ => unreachable!("only proposals have partners"),
         };
         let mut parts: Vec<_> = self.parts().map(part).collect();

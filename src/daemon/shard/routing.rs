@@ -52,7 +52,7 @@ impl Shard {
                         env.shared.shards[shard].send(Message::Request { call, request, home: env.shard });
                     }
                 }
-                Ok(Request::Across(AcrossRequest::CommitAcross(request))) => self.convoy.push(call, request),
+                Ok(Request::Across(AcrossRequest::CommitAcross(request))) => self.convoy.push(call, *request),
                 // Answered here, so that it shows a live daemon even while the control thread waits for a disk.
                 Ok(Request::Daemon(DaemonRequest::DaemonStatus(_))) => {
                     connection.respond(call, Ok(env.shared.status.clone().into()).into());

@@ -95,14 +95,15 @@ impl Judge {
     /// The request has reached the daemon.
     pub fn received(&mut self, asked: &Asked) {
         use DomainRequest as R;
+        let mut propose = |fence: &Text, attempt: &Rc<Attempt>| {
+            let proposal = self.proposals.entry(attempt.number).or_default();
+            proposal.attempt = attempt.clone();
+            proposal.fences.push(fence.clone());
+            proposal.open_requests += 1;
+        };
         match (&asked.request, &asked.attempt) {
-            (R::CommitPropose(crate::protocol::CommitPropose { fence, .. }), Some(attempt))
-            | (R::BranchCommit(crate::protocol::BranchCommit { fence, .. }), Some(attempt)) => {
-                let proposal = self.proposals.entry(attempt.number).or_default();
-                proposal.attempt = attempt.clone();
-                proposal.fences.push(fence.clone());
-                proposal.open_requests += 1;
-            }
+            (R::CommitPropose(commit), Some(attempt)) => propose(&commit.fence, attempt),
+            (R::BranchCommit(commit), Some(attempt)) => propose(&commit.fence, attempt),
             (R::EpochRetire(retire), _) => self.retiring = self.retiring.max(Some(retire.through)),
             (R::EffectSettle(settle), _) if settle.outcome == Outcome::Acknowledged => {
                 self.proposal(self.claims[&settle.claim]).may_be_acknowledged = true;
