@@ -108,8 +108,8 @@ impl Collector for Reading {
         let mut family = output.encode_descriptor("commit_seconds", help, None, MetricType::Histogram)?;
         for (labels, info) in labelled() {
             let Latencies { counts, sum_us } = &info.counters.commit_latency;
-            // The library spells the largest number as `+Inf`.
-            let bound = |n| if n + 1 < counts.len() { Latencies::bound_us(n) as f64 / 1e6 } else { f64::MAX };
+            let bound =
+                |n| if n + 1 < counts.len() { Latencies::bound_us(n) as f64 / 1e6 } else { f64::INFINITY };
             let buckets: Vec<_> = counts.iter().enumerate().map(|(n, &count)| (bound(n), count)).collect();
             let (sum, count) = (*sum_us as f64 / 1e6, counts.iter().sum());
             family.encode_family(&labels)?.encode_histogram::<NoLabelSet>(sum, count, &buckets, None)?;

@@ -132,7 +132,7 @@ fn metrics_are_served_on_the_loopback_port_of_the_config() {
         r#"smpdc_commits_total{domain="d"} 2"#,
         r#"smpdc_outbox_backlog{domain="d"} 1"#,
         r#"smpdc_refusals_total{domain="d",cause="stale_snapshot"} 1"#,
-        r#"smpdc_commit_seconds_bucket{domain="d",le="+Inf"} 2"#,
+        r#"smpdc_commit_seconds_bucket{le="+Inf",domain="d"} 2"#,
     ] {
         assert!(response.lines().any(|found| found == line), "{line} is not in {response}");
     }
