@@ -36,8 +36,9 @@ fn every_peer_does_the_same_commits_and_is_checked() {
         |name| items(&suite["rows"]).iter().filter(|row| text(&row["subject"]).starts_with(name)).count();
     assert_eq!((rows_of("smpdc"), rows_of("SQLite")), (6, 1));
     if let Some(missing) = items(&suite["missing"]).first() {
-        assert_eq!(missing["reason"], "it is not installed");
-        return skip(&format!("the comparison needs {}", missing["subject"]));
+        let reason = text(&missing["reason"]);
+        assert!(reason == "it is not installed" || reason.contains("Permission denied"), "{missing}");
+        return skip(&format!("the comparison needs {}: {reason}", missing["subject"]));
     }
     assert_eq!((rows_of("PostgreSQL"), rows_of("etcd"), rows_of("Valkey") + rows_of("Redis")), (3, 3, 3));
     assert!(items(&suite["rows"]).iter().all(|row| row["ratio"].is_f64()), "{suite}");
