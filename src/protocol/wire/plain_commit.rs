@@ -1,14 +1,15 @@
-//! Reads the one request that a busy daemon spends its time on, in a fraction of the general decoder's time.
+//! Reads the commits that a busy daemon spends its time on, in a fraction of the general decoder's time.
 //!
-//! It takes a `commit.propose` with a numeric id, reads, and puts or adds, and leaves every other message alone, sound
-//! or not. So it refuses nothing, and the general decoder remains the definition of both encodings.
+//! It takes a `commit.propose` or `commit.across` with a numeric id, reads, puts, adds and plain effects, and leaves
+//! every other message alone, sound or not. So it refuses nothing, and the general decoder defines both encodings.
 
 use rmp::Marker;
 
 use super::{Encoding, Id, JSONRPC_VERSION};
-use crate::protocol::{Change, CommitPropose, Method, Read, Text, Value, Write};
+use crate::protocol::{Change, CommitAcross, CommitKey, CommitPart, CommitPropose, Effect, Method, Read};
+use crate::protocol::{Request, Text, Value, Write};
 
-pub fn read(encoding: Encoding, message: &[u8]) -> Option<(Id, CommitPropose)> {
+pub fn read(encoding: Encoding, message: &[u8]) -> Option<(Id, Request)> {
     match encoding {
         Encoding::Json => request(&mut Json::new(message)?),
         Encoding::MessagePack => request(&mut MessagePack(message)),
@@ -31,10 +32,6 @@ trait Tokens: Sized {
     fn owned_text(&mut self) -> Option<Text> {
         self.text().map(Text::from)
     }
-
-    fn expect_text(&mut self, expected: &str) -> Option<()> {
-        (self.text()? == expected).then_some(())
-    }
 }
 
 /// A repeated field is left to the general decoder.
@@ -45,44 +42,93 @@ fn once<T>(field: &mut Option<T>, value: Option<T>) -> Option<()> {
     field.as_ref().map(drop)
 }
 
-fn request(input: &mut impl Tokens) -> Option<(Id, CommitPropose)> {
+fn request(input: &mut impl Tokens) -> Option<(Id, Request)> {
     let (mut version, mut id, mut method, mut params) = (None, None, None, None);
+    let known = |text: &str| [CommitPropose::NAME, CommitAcross::NAME].into_iter().find(|name| *name == text);
     input.object(|input, name| match name {
-        b"jsonrpc" => once(&mut version, input.expect_text(JSONRPC_VERSION)),
+        b"jsonrpc" => once(&mut version, (input.text()? == JSONRPC_VERSION).then_some(())),
         b"id" => once(&mut id, input.number()),
-        b"method" => once(&mut method, input.expect_text(CommitPropose::NAME)),
-        b"params" => once(&mut params, proposal(input)),
+        b"method" => once(&mut method, input.text().and_then(known)),
+        b"params" => once(&mut params, commit(input)),
         _ => None,
     })?;
-    version.and(method).filter(|()| input.is_at_end())?;
-    Some((Id::Number(id?), params?))
+    let (request, fitting_method) = params?;
+    (version.is_some() && method? == fitting_method && input.is_at_end())
+        .then_some((Id::Number(id?), request))
 }
 
-fn proposal<T: Tokens>(input: &mut T) -> Option<CommitPropose> {
-    let (mut domain, mut fence, mut op, mut namespace, mut schema, mut epoch) = Default::default();
-    let (mut reads, mut writes) = (None, None);
+/// With the method that takes these fields.
+fn commit<T: Tokens>(input: &mut T) -> Option<(Request, &'static str)> {
+    let (mut op, mut namespace, mut schema, mut epoch, mut parts) = (None, None, None, None, None);
+    let mut own = PartFields::default();
     input.object(|input, name| match name {
-        b"domain" => once(&mut domain, input.owned_text()),
-        b"fence" => once(&mut fence, input.owned_text()),
         b"op" => once(&mut op, input.owned_text()),
         b"namespace" => once(&mut namespace, input.owned_text()),
         b"schema" => once(&mut schema, input.owned_text()),
         b"epoch" => once(&mut epoch, input.number()),
-        b"reads" => once(&mut reads, list_of(input, guard)),
-        b"writes" => once(&mut writes, list_of(input, write)),
+        b"parts" => once(&mut parts, list_of(input, part)),
+        _ => own.read(input, name),
+    })?;
+    let (op, namespace, schema, epoch) =
+        (op?, namespace.unwrap_or_default(), schema.unwrap_or_default(), epoch.unwrap_or(0));
+    let Some(parts) = parts else {
+        let proposal = own.finish()?.into_proposal(CommitKey { op, namespace, schema, epoch });
+        return Some((Request::Domain(proposal.into()), CommitPropose::NAME));
+    };
+    let across = CommitAcross { op, parts, namespace, schema, epoch };
+    (own == PartFields::default()).then(|| (Request::Across(across.into()), CommitAcross::NAME))
+}
+
+#[derive(Default, PartialEq)]
+struct PartFields {
+    domain: Option<Text>,
+    fence: Option<Text>,
+    reads: Option<Vec<Read>>,
+    writes: Option<Vec<Write>>,
+    effects: Option<Vec<Effect>>,
+}
+
+impl PartFields {
+    #[inline(always)]
+    fn read<T: Tokens>(&mut self, input: &mut T, name: &[u8]) -> Option<()> {
+        match name {
+            b"domain" => once(&mut self.domain, input.owned_text()),
+            b"fence" => once(&mut self.fence, input.owned_text()),
+            b"reads" => once(&mut self.reads, list_of(input, guard)),
+            b"writes" => once(&mut self.writes, list_of(input, write)),
+            b"effects" => once(&mut self.effects, list_of(input, effect)),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    fn finish(self) -> Option<CommitPart> {
+        Some(CommitPart {
+            domain: self.domain?,
+            fence: self.fence?,
+            reads: self.reads.unwrap_or_default(),
+            writes: self.writes.unwrap_or_default(),
+            effects: self.effects.unwrap_or_default(),
+            ..CommitPart::default()
+        })
+    }
+}
+
+fn part(input: &mut impl Tokens) -> Option<CommitPart> {
+    let mut fields = PartFields::default();
+    input.object(|input, name| fields.read(input, name))?;
+    fields.finish()
+}
+
+fn effect(input: &mut impl Tokens) -> Option<Effect> {
+    let (mut name, mut target, mut payload) = (None, None, None);
+    input.object(|input, field| match field {
+        b"name" => once(&mut name, input.owned_text()),
+        b"target" => once(&mut target, input.owned_text()),
+        b"payload" => once(&mut payload, input.value()),
         _ => None,
     })?;
-    Some(CommitPropose {
-        domain: domain?,
-        fence: fence?,
-        op: op?,
-        namespace: namespace.unwrap_or_default(),
-        schema: schema.unwrap_or_default(),
-        epoch: epoch.unwrap_or_default(),
-        reads: reads.unwrap_or_default(),
-        writes: writes.unwrap_or_default(),
-        ..CommitPropose::default()
-    })
+    Some(Effect { name: name?, target: target?, payload: payload?, ..Effect::default() })
 }
 
 fn list_of<T: Tokens, I>(input: &mut T, item: impl Fn(&mut T) -> Option<I>) -> Option<Vec<I>> {
@@ -245,7 +291,6 @@ mod tests {
     use super::super::request::decode_generally;
     use super::super::{Framer, encode_request};
     use super::*;
-    use crate::protocol::Request;
 
     #[test]
     fn whatever_it_takes_the_general_decoder_reads_the_same() {
@@ -258,15 +303,32 @@ mod tests {
             epoch: u64::MAX,
             reads: [0, 300].map(|version| Read { key: "k".into(), version }).into(),
             writes: vec![Write::put("a", "x"), Write::put("b", i64::MAX), Write::add("c", 10)],
+            effects: vec![Effect {
+                name: "e".into(),
+                target: "t".into(),
+                payload: 1.into(),
+                ..Effect::default()
+            }],
             ..CommitPropose::default()
         };
-        for encoding in [Encoding::Json, Encoding::MessagePack] {
+        let cases =
+            [Encoding::Json, Encoding::MessagePack].into_iter().flat_map(|it| [(it, false), (it, true)]);
+        for (encoding, is_across) in cases {
             let (mut proposal, mut framed, mut taken) = (proposal.clone(), Vec::new(), 0);
             proposal.writes.extend((encoding == Encoding::MessagePack).then(|| Write::put("d", vec![0xff])));
-            encode_request(encoding, 7, CommitPropose::NAME, &proposal, &mut framed);
+            let request = if is_across {
+                let CommitPropose { domain, op, reads, writes, effects, .. } = proposal;
+                let parts = vec![CommitPart { domain, reads, writes, effects, ..CommitPart::default() }; 2];
+                let across = CommitAcross { op, parts, ..CommitAcross::default() };
+                encode_request(encoding, 7, CommitAcross::NAME, &across, &mut framed);
+                Request::Across(across.into())
+            } else {
+                encode_request(encoding, 7, CommitPropose::NAME, &proposal, &mut framed);
+                Request::Domain(proposal.into())
+            };
             let sound = Framer::new(encoding, framed.len()).next(&framed).unwrap().unwrap().message;
-            assert_eq!(read(encoding, sound), Some((Id::Number(7), proposal)));
-            for _ in 0..60_000 {
+            assert_eq!(read(encoding, sound), Some((Id::Number(7), request)));
+            for _ in 0..30_000 {
                 let mut message = sound.to_vec();
                 for _ in 0..random.usize(1..3) {
                     let (at, from) = (random.usize(..message.len()), random.usize(..sound.len()));
@@ -277,11 +339,8 @@ mod tests {
                     };
                     message.splice(at..at + random.usize(..2), replacement);
                 }
-                if let Some((id, proposal)) = read(encoding, &message) {
-                    assert_eq!(
-                        decode_generally(encoding, &message),
-                        (id, Ok(Request::Domain(proposal.into())))
-                    );
+                if let Some((id, request)) = read(encoding, &message) {
+                    assert_eq!(decode_generally(encoding, &message), (id, Ok(request)));
                     taken += 1;
                 }
             }

@@ -29,10 +29,10 @@ pub fn encode_request(
 
 /// Decodes and validates one message. The id comes back whenever it can be read, even from a bad request.
 pub fn decode_request(encoding: Encoding, message: &[u8]) -> (Id, Result<Request, Error>) {
-    if let Some((id, proposal)) = plain_commit::read(encoding, message) {
-        return (id, proposal.validate().map(|()| Request::Domain(proposal.into())));
-    }
-    let (id, request) = decode_generally(encoding, message);
+    let (id, request) = match plain_commit::read(encoding, message) {
+        Some((id, request)) => (id, Ok(request)),
+        None => decode_generally(encoding, message),
+    };
     (id, request.and_then(|request| request.validate().map(|()| request)))
 }
 
