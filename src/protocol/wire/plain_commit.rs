@@ -328,7 +328,7 @@ mod tests {
             };
             let sound = Framer::new(encoding, framed.len()).next(&framed).unwrap().unwrap().message;
             assert_eq!(read(encoding, sound), Some((Id::Number(7), request)));
-            for _ in 0..30_000 {
+            for _ in 0..60_000 {
                 let mut message = sound.to_vec();
                 for _ in 0..random.usize(1..3) {
                     let (at, from) = (random.usize(..message.len()), random.usize(..sound.len()));
