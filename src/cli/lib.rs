@@ -30,6 +30,7 @@ mod status;
 mod top;
 mod topology;
 mod trace;
+mod users;
 mod verify;
 
 pub use commands::{abort_on_panic, definition, exit_code, main};

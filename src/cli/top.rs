@@ -15,7 +15,7 @@ use protocol::BufferTotals;
 use serde::Serialize;
 
 use crate::global::{Global, seconds};
-use crate::output;
+use crate::{output, users};
 
 const BAR_WIDTH: usize = 20;
 
@@ -46,6 +46,7 @@ struct Frame {
 #[derive(Serialize)]
 struct DomainRow {
     domain: Text,
+    creator: u32,
     available: bool,
     commits_per_second: f64,
     p50_us: Option<f64>,
@@ -134,6 +135,7 @@ impl Frame {
             self.cpus.iter().sorted_by(|a, b| interest(b).total_cmp(&interest(a))).take(rows - domain_rows);
         let headings = [
             "DOMAIN",
+            "OWNER",
             ">COMMITS/S",
             ">P50 µs",
             ">P99 µs",
@@ -169,6 +171,7 @@ impl DomainRow {
         let (wasted, committed) = (gain(|it| it.branches_wasted), gain(|it| it.branches_committed));
         Self {
             domain: info.domain.clone(),
+            creator: info.creator,
             available: info.available,
             commits_per_second: gain(|it| it.commits) / seconds,
             p50_us: quantile(0.5),
@@ -182,10 +185,11 @@ impl DomainRow {
         }
     }
 
-    fn cells(&self) -> [String; 10] {
+    fn cells(&self) -> [String; 11] {
         let whole = |number: Option<f64>| number.map_or("-".into(), |number| format!("{number:.0}"));
         [
             format!("{}{}", self.domain, if self.available { "" } else { " (unavailable)" }),
+            users::name(self.creator),
             whole(Some(self.commits_per_second)),
             whole(self.p50_us),
             whole(self.p99_us),
