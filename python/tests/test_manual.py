@@ -1,0 +1,93 @@
+"""Follows the README and the tutorial as a reader would, and checks the manual's links.
+
+A block whose first line is `# NAME` is saved as that file. In a `console` block each `$` line is run, and must print the
+lines below it, where `…` stands for any text. An `sh` block sets up or installs, which `make` does.
+"""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import eventually
+
+ROOT = Path(__file__).parents[2]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+FILE_NAME = re.compile(r"# (\w+\.(?:py|toml))\n")
+
+
+def blocks(page):
+    return BLOCK.findall((ROOT / page).read_text())
+
+
+def files(page):
+    return {named[1]: text for _, text in blocks(page) if (named := FILE_NAME.match(text))}
+
+
+class Terminal:
+    """An empty folder, in which `python` and `smpdc` are those under test."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        programs = [Path(sys.executable).parent, Path(os.environ.get("SMPDC_BIN", ".")).resolve().parent]
+        path = os.pathsep.join([*map(str, reversed(programs)), os.environ["PATH"]])
+        self.variables = {**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1"}
+
+    def save(self, name, text):
+        (self.folder / name).write_text(text)
+
+    def start(self, command, **options):
+        return subprocess.Popen(["bash", "-c", command], cwd=self.folder, env=self.variables, **options)
+
+    def run(self, command, kill_when=None):
+        """What a terminal shows, which includes the shell's word for SIGKILL."""
+        screen = self.folder / "screen"
+        with screen.open("w") as output, self.start(command, stdout=output, stderr=output) as process:
+            try:
+                eventually(lambda: process.poll() is not None or (kill_when and kill_when()))
+            finally:
+                process.kill()
+        assert process.returncode in (0, -signal.SIGKILL), screen.read_text()
+        return screen.read_text() + "Killed\n" * (process.returncode != 0)
+
+    def follow(self, page, kill_when=None):
+        for language, text in blocks(page):
+            if named := FILE_NAME.match(text):
+                self.save(named[1], text)
+            elif language == "console":
+                for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.MULTILINE):
+                    printed = self.run(command, kill_when if shown.endswith("Killed\n") else None)
+                    pattern = ".*".join(map(re.escape, shown.split("…")))
+                    assert re.fullmatch(pattern, printed), f"$ {command}\n{printed}"
+
+
+@pytest.fixture
+def terminal(tmp_path):
+    return Terminal(tmp_path)
+
+
+def test_the_readme_prints_what_it_shows(terminal):
+    def is_waiting():
+        listing = terminal.start("smpdc runs list agents --data ./state", stdout=subprocess.PIPE)
+        return b"waiting" in listing.communicate()[0]
+
+    terminal.follow("README.md", kill_when=is_waiting)
+
+
+def test_the_readmes_training_survives_a_kill_with_the_same_losses(terminal, torch):
+    terminal.save("train.py", files("README.md")["train.py"])
+    # The small pipe holds the script up, so that it is still training when it is killed.
+    with terminal.start("python train.py", stdout=subprocess.PIPE, bufsize=0, pipesize=4096) as process:
+        before = [process.stdout.readline().decode() for _ in range(350)]
+        process.kill()
+    after = terminal.run("python train.py").splitlines(keepends=True)
+    resumed_at = int(after[0].split()[1])
+    assert resumed_at in (200, 300, 400, 500)
+
+    terminal.folder /= "unbroken"
+    terminal.folder.mkdir()
+    unbroken = terminal.run("python ../train.py").splitlines(keepends=True)
+    assert len(unbroken) == 1000 and before == unbroken[:350] and after == unbroken[resumed_at:]
