@@ -250,3 +250,26 @@ fn errors_have_the_codes_of_json_rpc() {
         assert_eq!(reply["error"]["code"].as_i64(), code, "{request}: {reply}");
     }
 }
+
+/// A connection moves to the shard of its first domain. One that moved with a receive under way was never read again.
+#[test]
+fn a_connection_whose_first_request_had_to_wait_is_still_read() {
+    let daemon = Daemon::start_with("shards = 2");
+    daemon.create("d", json!({}));
+    let user = nix::unistd::User::from_uid(nix::unistd::geteuid()).unwrap().unwrap().name;
+    let line =
+        |id: u64, method, params| json!({"jsonrpc": "2.0", "id": id, "method": method, "params": params});
+    let get = |domain: &str| line(102, "state.get", json!({"domain": domain, "keys": ["k"]}));
+    let parts = ["absent", "lacking"].map(|domain| json!({"domain": domain, "fence": "f"}));
+    let refused = line(101, "commit.across", json!({"op": "o", "parts": parts}));
+    // It waits for its user to be looked up, or behind a commit across domains.
+    for opening in [format!("{}\n", get(&format!("{user}/d"))), format!("{refused}\n{}\n", get("d"))] {
+        // Connections are dealt to the shards in turn.
+        for _ in 0..2 {
+            let mut raw = daemon.raw().within("d");
+            raw.send_bytes(opening.as_bytes());
+            raw.wait(102).unwrap();
+            assert_eq!([raw.get("k"), raw.get("k")], [Json::Null, Json::Null]);
+        }
+    }
+}

@@ -223,8 +223,10 @@ impl Connection {
     }
 
     /// Whether it can move to another shard with the request that it has just given: nothing else refers to it.
+    /// A send or a receive under way would complete on the shard that it has left.
     pub fn can_migrate(&self) -> bool {
-        self.shards_visited.is_empty() && self.unanswered == 1 && self.output.is_empty()
+        let is_quiet = self.output.is_empty() && !self.input.is_receiving();
+        self.shards_visited.is_empty() && self.unanswered == 1 && is_quiet
     }
 
     /// The socket operations that are due.
@@ -239,7 +241,9 @@ impl Connection {
             buffer,
             descriptor,
         });
-        let receive = self.input.lend().map(|buffer| Receive { socket: socket.clone(), buffer });
+        // A receive would keep it from migrating with the request that waits for the look-up.
+        let buffer = if self.is_looking_up { None } else { self.input.lend() };
+        let receive = buffer.map(|buffer| Receive { socket: socket.clone(), buffer });
         send.map(Operation::Send).into_iter().chain(receive.map(Operation::Receive))
     }
 

@@ -13,6 +13,9 @@ use super::world::{MAIN_HOST, World};
 
 /// Longer than any lease, wait or retry of a run.
 const LONG_MS: u64 = 10_000;
+/// A commit across domains that waits for the disk looks again each millisecond.
+const ROUND_MS: [u64; 4] = [LONG_MS, 1, 1, 1];
+const ROUNDS_MAX: usize = 200;
 
 fn stuck(detail: String) -> Violation {
     Violation { rule: "it makes progress once the faults stop", detail }
@@ -24,32 +27,42 @@ impl World<'_> {
         self.say(|| "the faults stop".into());
         self.disk.set_trap(None);
         self.disk.leave_free(None);
-        // A recovery, or a commit across domains that waits for room, tries again only as time passes.
-        for milliseconds in [[LONG_MS; 3], [1; 3], [1; 3], [1; 3]].concat().repeat(3) {
-            self.come_to_rest(true, random)?;
-            self.wait(milliseconds);
-        }
-        self.come_to_rest(true, random)?;
-        if let Some((number, _)) = self.unanswered.iter().find(|(_, it)| self.network.is_open(it.connection))
-        {
-            return Err(stuck(format!("#{number} gets no answer")));
-        }
-        if let Some((id, _)) =
-            self.network.connections.iter().find(|(_, it)| !it.is_closed() && !it.requests.is_empty())
-        {
-            return Err(stuck(format!("connection {id} is not read")));
-        }
-        if let Some(domain) = self.domains.iter().position(|domain| !domain.is_known) {
-            return Err(stuck(format!("domain {} is not served", self.plan.domains[domain].name)));
-        }
-        // The last claim to be answered still has its lease.
-        self.wait(LONG_MS);
-        self.come_to_rest(true, random)?;
+        self.settle(random)?;
         for domain in 0..self.domains.len() {
             self.commit_once_more(domain, random)?;
             self.deliver_all(domain, random)?;
         }
         self.crash(true, random)
+    }
+
+    /// Lets time pass until nothing is owed, and a whole round has brought no answer. Every lease has then run out.
+    fn settle(&mut self, random: &mut Rng) -> Verdict {
+        self.come_to_rest(true, random)?;
+        for _ in 0..ROUNDS_MAX {
+            let answers = self.fingerprint();
+            for milliseconds in ROUND_MS {
+                self.wait(milliseconds);
+                self.come_to_rest(true, random)?;
+            }
+            if self.fingerprint() == answers && self.owed().is_none() {
+                return Ok(());
+            }
+        }
+        Err(stuck(self.owed().unwrap_or_else(|| "the answers never end".into())))
+    }
+
+    /// Something that the daemon has yet to do.
+    fn owed(&self) -> Option<String> {
+        let mut unanswered = self.unanswered.iter();
+        if let Some((number, _)) = unanswered.find(|(_, it)| self.network.is_open(it.connection)) {
+            return Some(format!("#{number} gets no answer"));
+        }
+        let mut connections = self.network.connections.iter();
+        if let Some((id, _)) = connections.find(|(_, it)| !it.is_closed() && !it.requests.is_empty()) {
+            return Some(format!("connection {id} is not read"));
+        }
+        let domain = self.domains.iter().position(|domain| !domain.is_known)?;
+        Some(format!("domain {} is not served", self.plan.domains[domain].name))
     }
 
     /// As a client that took no part before.
