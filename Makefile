@@ -4,7 +4,7 @@
 RUST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
 BUILD_PACKAGES := build-essential ca-certificates curl libhwloc-dev libudev-dev pkg-config
 DISK_PACKAGES := e2fsprogs libfuse3-dev mount python3 xfsprogs
-TEST_PACKAGES := $(DISK_PACKAGES) openssh-client openssl procps python3-numpy python3-torch python3-venv strace util-linux
+TEST_PACKAGES := $(DISK_PACKAGES) nodejs openssh-client openssl procps python3-numpy python3-torch python3-venv strace util-linux
 GUEST_PACKAGES := e2fsprogs gcc python3 util-linux
 PYTHON_TOOLS := mypy==2.5.0 pytest==9.2.0 ruff==0.17.8 fsspec safetensors pydantic 'langgraph==1.*' langgraph-checkpoint-conformance
 FRAMEWORK_PACKAGES := 'transformers==5.*' accelerate 'lightning>=2.6,<3' s3fs torchdata

@@ -324,7 +324,11 @@ class Domain(Workflows):
         """A series, in which a checkpoint exists once all `ranks` have saved its step. `torch.distributed` gives those.
 
         The latest `keep` stay, or all with None, and also the `keep_best` by a `metric`. By default those are what the
-        series was last told, or else 3 and none. A `mirror` is a folder or a URL to copy checkpoints to.
+        series was last told, or else 3 and none. The `metric` is "loss" at first, and `mode="max"` prefers high values.
+
+        `rank` and `ranks` replace those of `torch.distributed`. On another number of ranks, `per_rank="reset"` starts
+        each rank's own state afresh, where "refuse" raises. With `on_failure="continue"` a failed save is logged and
+        added to `failures`. A `mirror` is a folder or a URL to copy checkpoints to, with fsspec's `mirror_options`.
         """
         return Checkpoints(self._session, self._fence, name, **options)
 

@@ -7,6 +7,7 @@ lines below it, where `…` stands for any text. An `sh` block sets up or instal
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -91,3 +92,23 @@ def test_the_readmes_training_survives_a_kill_with_the_same_losses(terminal, tor
     terminal.folder.mkdir()
     unbroken = terminal.run("python ../train.py").splitlines(keepends=True)
     assert len(unbroken) == 1000 and before == unbroken[:350] and after == unbroken[resumed_at:]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_guides_training_resumes_with_the_same_losses(terminal, ranks):
+    pytest.importorskip("torchdata.stateful_dataloader")
+    terminal.save("ranks.py", files("docs/checkpoints.md")["ranks.py"])
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"--master-addr=127.0.0.1 --master-port={free.getsockname()[1]}"
+    torchrun = f"-m torch.distributed.run {address} --nproc-per-node={ranks}" * (ranks > 1)
+
+    def losses():
+        output = terminal.run(f"GLOO_SOCKET_IFNAME=lo python {torchrun} ranks.py")
+        found = re.findall(r"rank (.) step (\d+) loss ([\d.]+)", output)
+        return {(int(step), rank, loss) for rank, step, loss in found}
+
+    unbroken = losses()
+    assert len(unbroken) == 48 * ranks
+    # Back to the middle of an epoch, and for two ranks to the end of one.
+    terminal.run("smpdc checkpoints delete run42 35 47 --data ./state")
+    assert losses() == {each for each in unbroken if each[0] > 23}

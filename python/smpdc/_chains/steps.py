@@ -2,6 +2,14 @@
 
 Step n commits under the key n, after step n - 1. Aborting that key instead ends the chain. A chain that does not
 start at 0 has its first step's number in the key that is named like its namespace.
+
+That namespace is `.smpdc/chains/NAME`, or `.smpdc/stages/STREAM` for a stream's consumer, and step n is in epoch
+n // 4096. A name has 1 to 256 bytes, and one of more than 242 gives `.smpdc/chain-HASH`, with its 128-bit FNV-1a hash
+in hex. A chain keeps the epoch of its latest step and the one before, and retires the rest.
+
+Release 6b5a335 used the bare name as the namespace. A chain that has no keys of its own yet looks there, goes on after
+the last step that it finds, and aborts the next old key to stop an old client. So that a program's own key `0` does not
+pass for such a step, the clients first abort that key under the schema `.smpdc/not-a-step`.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,8 @@
-"""Copying a series to other storage in the background, and bringing a checkpoint back from there."""
+"""Copying a series to other storage in the background, and bringing a checkpoint back from there.
+
+A mirror holds `NAME/blobs/DIGEST`, an index `NAME/steps/STEP.json` for each checkpoint, and its writer's token in
+`NAME/owner`. The index is written last, so a checkpoint is there whole or not at all.
+"""
 
 import json
 import logging

@@ -1,4 +1,11 @@
-"""The safetensors format, with an index of ours in the header's metadata. `docs/format.md` describes that."""
+"""The safetensors format, with these entries of ours in the header's metadata.
+
+smpdc   the format: 1 has every array in the file, and 2 may have them elsewhere
+tree    the part's containers and plain values as JSON, with the names of its arrays
+index   each array's `dtype`, `shape`, `bytes` and `hash` (16 bytes of SHA-256). One that lies elsewhere has its
+        `blob`, its `offset`, and the blob's size as `within`. A rank's piece has its corner `at` and the `whole` shape.
+files   text that goes with the part, such as `config.json`
+"""
 
 import json
 import sys

@@ -14,6 +14,10 @@ The ranks that train together are a run:
     alive/RANK              a fence without a role, which ends with that trainer's connection
     verified                is there once a trainer has verified all ranks' shards of the latest checkpoint
     base                    the step that the run has gone back to, until its first checkpoint replaces the later ones
+
+Beside the series, `.smpdc/checkpoint-blobs/NAME/STEP/…` keep alive the blobs that a part's index names.
+`.smpdc/checkpoint-mirrors/NAME` lists the mirror's checkpoints that this store has had, and
+`.smpdc/checkpoint-paths/NAME` has the step of each of Lightning's files.
 """
 
 import time

@@ -1,4 +1,22 @@
-"""A run's keys, and the commits that change them. `docs/format.md` describes both."""
+"""A run's keys, under `.smpdc/runs/`, and the commits that change them.
+
+    heads/ID/                       its workflow, status and times, and `job`: the index of the commit whose effect
+                                    hands it to a worker, 0 for none, or null for the commit that wrote the head
+    data/ID/owner                   the claim of its worker, whose commits are guarded on this key's version
+    data/ID/input, outcome          a `value` as plain JSON with the `shape` that gives it its types, or an `error`
+    data/ID/steps/PLACE             the same, with the step's kind, name, digest, status and times
+    data/ID/signals/NAME/NUMBER     a signal that is not yet taken
+    data/ID/children/ID             a child's outcome, or 0 until it has one
+    data/ID/inbox                   a count that every signal, child's end and cancellation adds to
+    data/ID/blobs/DIGEST            a blob that a value names
+    expiry/TIME/ID                  the id of a run that can then be deleted
+
+In a part of a key, `%` is spelt `%25` and `/` is spelt `%2F`. A record is JSON, or a blob of that. A run starts under
+the commit key of its id in the namespace `.smpdc/runs`, and its effects have the target `smpdc-run.WORKFLOW`.
+
+A run that waits has settled its effect and added a delayed one for its timeout, in a commit that is guarded on its
+inbox. A signal's commit adds one that is due now, and is guarded on the head. So no wake-up is lost.
+"""
 
 import time
 from collections.abc import Awaitable, Callable
