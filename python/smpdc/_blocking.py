@@ -338,6 +338,7 @@ commit_across.__doc__ = across.commit_across.__doc__
 def open(
     name: str,
     *,
+    data: str | os.PathLike[str] | None = None,
     socket: str | os.PathLike[str] | None = None,
     create: bool = True,
     durability: Durability | None = None,
@@ -350,12 +351,17 @@ def open(
 ) -> Domain:
     """Opens a domain, and creates it if need be. Settings that are stated must match those that it has.
 
+    `data` is a folder for the store. Its daemon is started whenever it does not run, and stops when nobody uses it.
+    `socket` names a daemon that runs already. With neither, `SMPDC_DATA` or `SMPDC_SOCKET` does, and else it is
+    this user's daemon or the system's.
+
     It waits `wait` seconds for a daemon now, and `patience` seconds whenever that is lost or frozen. A transaction
     or a step runs at most `attempts` times. The handle is safe across threads and `fork`.
     """
     opening = _domain.Domain._open(
         Threads(),
         name,
+        data=data,
         socket=socket,
         create=create,
         wait=wait,

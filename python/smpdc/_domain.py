@@ -28,8 +28,9 @@ from ._flows.rounds import Candidate, reconcile
 from ._queues.queue import Queue
 from ._results import Blob, CommitKey, Committed, Earlier, Entry, Flow, Invariant, Receipt, Tentative
 from ._runs.workflows import Workflows
+from ._transport.address import locate
 from ._transport.link import Fields, Runtime
-from ._transport.session import POLL_MS, Session, default_socket
+from ._transport.session import POLL_MS, Session
 from ._values import check_positive, commit_key, convert, decode, encode, entry, key_fields, several, text
 
 T = TypeVar("T")
@@ -90,6 +91,7 @@ class Domain(Workflows):
         runtime: Runtime,
         name: str,
         *,
+        data: str | os.PathLike[str] | None,
         socket: str | os.PathLike[str] | None,
         create: bool,
         wait: float,
@@ -102,10 +104,9 @@ class Domain(Workflows):
         if invariants is not None:
             settings["invariants"] = [dataclasses.asdict(invariant) for invariant in invariants]
         settings = {setting: value for setting, value in settings.items() if value is not None}
-        session = Session(
-            runtime, default_socket() if socket is None else os.fspath(socket), name, patience, attempts
-        )
-        session.opening_wait = wait
+        address = locate(socket, data, create=create)
+        session = Session(runtime, address, name, patience, attempts)
+        session.opening_wait = max(wait, address.opening_seconds)
         try:
             if create:
                 # With no settings stated, any will do.
@@ -118,6 +119,7 @@ class Domain(Workflows):
             session.close()
             raise
         session.opening_wait = None
+        address.opened()
         return cls(session)
 
     @property

@@ -31,6 +31,7 @@ __all__ = [
 async def open(
     name: str,
     *,
+    data: str | os.PathLike[str] | None = None,
     socket: str | os.PathLike[str] | None = None,
     create: bool = True,
     durability: Durability | None = None,
@@ -45,6 +46,7 @@ async def open(
     return await Domain._open(
         Loop(),
         name,
+        data=data,
         socket=socket,
         create=create,
         wait=wait,

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Self
 
 from ._errors import BadState, Unavailable
+from ._transport.address import Address
+from ._transport.paths import find_program
 from ._transport.session import Session
 from ._transport.threads import Threads, run
 
@@ -24,8 +26,9 @@ _START_SECONDS = 60.0
 class Daemon:
     """Runs `smpdc serve` on a temporary store until it is closed. Pass its `socket` to `smpdc.open`.
 
-    The program is `binary`, else `SMPDC_BIN`, else `smpdc` on the path. `config` is the text of its TOML file.
-    The store, `data`, is made inside `directory`, or the system's temporary one.
+    The program is `binary`, else `SMPDC_BIN`, else the package's own, else `smpdc` on the path.
+    `config` is the text of its TOML file. The store, `data`, is made inside `directory`, or the
+    system's temporary one.
     """
 
     def __init__(
@@ -35,12 +38,7 @@ class Daemon:
         config: str = "",
         directory: str | os.PathLike[str] | None = None,
     ) -> None:
-        wanted = os.fspath(binary or os.environ.get("SMPDC_BIN") or "smpdc")
-        program = shutil.which(wanted)
-        if program is None:
-            raise Unavailable(
-                f"cannot find the program {wanted}; put smpdc on PATH, or its path in SMPDC_BIN"
-            )
+        program = find_program(binary)
         self._processes: list[subprocess.Popen[bytes]] = []
         # Apart from the store, whose path may be too long for a socket.
         self._files = Path(tempfile.mkdtemp(prefix="smpdc-"))
@@ -50,7 +48,7 @@ class Daemon:
         self.socket = str(self._files / "socket")
         self.data = str(directories[1] / "data")
         (self._files / "config.toml").write_text(config, encoding="utf-8")
-        self._command = [os.path.abspath(program), "serve", "--socket", self.socket]
+        self._command = [program, "serve", "--socket", self.socket]
         self._command += ["--data", self.data, "--config", str(self._files / "config.toml")]
         try:
             self.start()
@@ -78,7 +76,7 @@ class Daemon:
         self._processes.append(process)
         deadline = time.monotonic() + _START_SECONDS
         while process.poll() is None and time.monotonic() < deadline:
-            session = Session(Threads(), self.socket, "", patience=0.02, attempts=1)
+            session = Session(Threads(), Address(self.socket), "", patience=0.02, attempts=1)
             try:
                 with suppress(Unavailable):
                     run(session.call("daemon.status", {}))

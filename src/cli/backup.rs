@@ -15,7 +15,6 @@ use protocol::{DaemonBackup, Text};
 
 use crate::global::Global;
 use crate::output;
-use crate::serve::StoreArgs;
 
 /// `--json` lists them all.
 const LOST_COMMITS_SHOWN: usize = 20;
@@ -32,10 +31,8 @@ pub struct Backup {
 pub struct Restore {
     /// The backup, or - for standard input
     file: PathBuf,
-    #[command(flatten)]
-    store: StoreArgs,
     /// Only check the backup, and say what it holds
-    #[arg(long, conflicts_with = "data")]
+    #[arg(long)]
     check: bool,
     /// Restore replicated domains as local ones, for a host that has no etcd
     #[arg(long, conflicts_with = "check")]
@@ -44,8 +41,6 @@ pub struct Restore {
 
 #[derive(clap::Args)]
 pub struct Salvage {
-    #[command(flatten)]
-    store: StoreArgs,
     /// An empty or new directory for the new store
     #[arg(long, value_name = "DIR")]
     into: PathBuf,
@@ -99,7 +94,7 @@ impl Read for Tee<'_> {
     }
 }
 
-pub fn restore(Restore { file, store, check, local }: Restore, global: &Global) -> Result<()> {
+pub fn restore(Restore { file, check, local }: Restore, global: &Global) -> Result<()> {
     let input: Box<dyn Read> = if file == Path::new("-") {
         Box::new(io::stdin())
     } else {
@@ -112,7 +107,7 @@ pub fn restore(Restore { file, store, check, local }: Restore, global: &Global) 
         bar.finish_and_clear();
         return output::show(global, &summary, || describe(&summary) + "The backup is sound.\n");
     }
-    let data = store.path()?;
+    let data = global.store()?;
     become_owner_of(&data)?;
     let summary =
         backup::restore(input, expect, &data, local).with_context(|| format!("cannot restore {file:?}"))?;
@@ -136,9 +131,9 @@ pub fn restore(Restore { file, store, check, local }: Restore, global: &Global) 
     Ok(())
 }
 
-pub fn salvage(Salvage { store, into, keep_parts }: Salvage, global: &Global) -> Result<()> {
+pub fn salvage(Salvage { into, keep_parts }: Salvage, global: &Global) -> Result<()> {
     become_owner_of(&into)?;
-    let salvaged = backup::salvage(&store.path()?, &into, keep_parts)?;
+    let salvaged = backup::salvage(&global.store()?, &into, keep_parts)?;
     output::show(global, &salvaged, || {
         let Salvaged { domains, replicated, lost } = &salvaged;
         let losses = lost.iter().map(|what| format!("Lost: {}\n", escaped(what)));

@@ -17,7 +17,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<()> {
-    let result = Client::call_json(global.client_options(), &args.method, args.params.get())?;
+    let result = Client::call_json(global.client_options()?, &args.method, args.params.get())?;
     output::json(&result)?;
     let result: serde_json::Value = serde_json::from_str(result.get()).unwrap_or_default();
     // Only a refused decision has a `retry`.

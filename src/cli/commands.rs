@@ -1,10 +1,12 @@
 //! The list of commands.
 
-use std::panic;
+use std::path::PathBuf;
 use std::process::{self, ExitCode};
+use std::{io, panic};
 
 use clap::{CommandFactory, Parser};
 
+use crate::folder::{self, Folder};
 use crate::global::Global;
 use crate::{
     backup, call, card, checkpoints, commit, config, delete, deliver, doctor, effects, flow, get, jobs, lab,
@@ -27,7 +29,7 @@ enum Command {
     /// Run the daemon
     Serve(serve::Args),
     /// Check a stopped store, changing nothing
-    Verify(verify::Args),
+    Verify,
     /// Save every domain and its blobs as of one instant, while the daemon serves
     Backup(backup::Backup),
     /// Check a backup, and make a new store of it
@@ -74,6 +76,11 @@ enum Command {
     Simulate(lab::Args),
     #[command(name = host::buffers::WORKER_COMMAND, hide = true)]
     CudaWorker { user: String },
+    #[command(name = folder::START_COMMAND, hide = true)]
+    StartFolder(Folder),
+    /// The path is there for `ps` to show
+    #[command(name = folder::SERVE_COMMAND, hide = true)]
+    ServeFolder { path: PathBuf },
     #[command(name = cards::checker::COMMAND, hide = true)]
     CardChecker,
     #[command(name = delivery::COMMAND, hide = true)]
@@ -112,7 +119,7 @@ pub fn main() -> ExitCode {
     let Cli { global, command } = Cli::parse();
     let outcome = match command {
         Command::Serve(args) => serve::logged(|| serve::run(args, &global)),
-        Command::Verify(args) => verify::run(args, &global),
+        Command::Verify => verify::run(&global),
         Command::Backup(args) => backup::backup(args, &global),
         Command::Restore(args) => backup::restore(args, &global),
         Command::Salvage(args) => backup::salvage(args, &global),
@@ -135,6 +142,8 @@ pub fn main() -> ExitCode {
         Command::Bench(_) | Command::Model(_) | Command::Simulate(_) => lab::run(),
         Command::GpuHolder { uuid } => doctor::gpu::hold(&global, &uuid),
         Command::CudaWorker { user } => host::buffers::serve_cuda(&user).map_err(Into::into),
+        Command::StartFolder(folder) => folder::start(folder),
+        Command::ServeFolder { .. } => serve::logged(folder::serve),
         Command::CardChecker => serve::logged(|| Ok(cards::checker::serve()?)),
         Command::DeliverWebhooks => serve::logged(delivery::serve),
         Command::LoadGpuDriver => doctor::gpu::load_driver(),
@@ -159,6 +168,13 @@ pub fn exit_code(outcome: anyhow::Result<()>) -> ExitCode {
             if error.chain().filter_map(|cause| cause.downcast_ref()).any(store::Error::is_damage) {
                 eprintln!(
                     "smpdc: `smpdc salvage` saves what is still good, and `smpdc restore` reads a backup"
+                );
+            }
+            if let Some(client::Error::Unreachable { kind: io::ErrorKind::NotFound, .. }) =
+                error.downcast_ref()
+            {
+                eprintln!(
+                    "smpdc: for a store in a folder, such as Python's data=\"./state\", give --data DIR"
                 );
             }
             ExitCode::FAILURE

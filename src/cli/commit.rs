@@ -77,7 +77,7 @@ pub struct Args {
 
 pub fn run(args: Args, global: &Global) -> Result<()> {
     let proposal = args.proposal()?;
-    let client = global.client()?;
+    let client = if args.create { global.creating_client()? } else { global.client()? };
     if args.create {
         create_if_missing(&client, &args.domain)?;
     }

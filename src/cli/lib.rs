@@ -13,6 +13,7 @@ mod deliver;
 mod doctor;
 mod effects;
 mod flow;
+mod folder;
 mod get;
 mod global;
 mod jobs;

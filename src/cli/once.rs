@@ -36,7 +36,7 @@ pub fn default_domain() -> Text {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<()> {
-    let client = global.client()?;
+    let client = if args.domain.is_none() { global.creating_client()? } else { global.client()? };
     let domain = args.domain.clone().map_or_else(|| own_domain(&client), |name| Ok(client.domain(name)))?;
     let target = format!("{NAME}-{}", &blake3::hash(args.op.as_bytes()).to_hex()[..32]);
     let effect = Effect::new(NAME, &*target, "").with_policy(Policy::Manual).in_order(args.op.clone());

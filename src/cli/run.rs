@@ -3,13 +3,12 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command};
-use std::{env, io, path};
+use std::{env, io};
 
 use anyhow::Context;
 use cards::replay::{THREAD_COUNTS, export};
 use cards::{Cards, Kind};
 use client::openmp;
-use client::paths;
 use kernel_iface::cpu_mask::{bind_memory, prefer_memory};
 use nix::errno::Errno;
 use protocol::{CardTexts, FlowRegister};
@@ -55,7 +54,7 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<()> {
         (args.files != Files::default()).then(|| texts_of(&args.files, &args.command[0])).transpose()?;
     let is_gpu_chosen = gpu.is_some();
     let request = FlowRegister { flow, cores, exclusive, near, gpu, prefer, tid: None, takeover, cards };
-    let flow = global.client()?.call(request).map_err(openmp::explain)?;
+    let flow = global.creating_client()?.call(request).map_err(openmp::explain)?;
     if flow.shared {
         eprintln!("smpdc: too few cores are free, so flow {} shares some with other flows", flow.flow);
     }
@@ -66,10 +65,7 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<()> {
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]);
     command.env("SMPDC_FLOW", flow.flow.as_str()).env("SMPDC_FLOW_GENERATION", flow.generation.to_string());
-    command.env(
-        paths::SOCKET_VARIABLE,
-        path::absolute(global.socket.clone().unwrap_or_else(paths::client_socket))?,
-    );
+    command.envs(global.child_environment()?);
     command.env("SMPDC_FLOW_CORES", flow.cores.to_string());
     drop_foreign_placement(&mut command);
     if let Some(cards) = &flow.cards {

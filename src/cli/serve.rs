@@ -14,8 +14,6 @@ use crate::global::Global;
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[command(flatten)]
-    store: StoreArgs,
     /// Who may connect, in octal
     #[arg(long, default_value = "0660", value_parser = parse_mode, value_name = "MODE")]
     socket_mode: u32,
@@ -24,28 +22,14 @@ pub struct Args {
     config: Option<PathBuf>,
 }
 
-#[derive(clap::Args)]
-pub struct StoreArgs {
-    /// The store [default: /var/lib/smpdc for root, else ~/.local/state/smpdc]
-    #[arg(long, value_name = "DIR")]
-    data: Option<PathBuf>,
-}
-
-impl StoreArgs {
-    pub fn path(self) -> anyhow::Result<PathBuf> {
-        self.data
-            .or_else(paths::own_data)
-            .context("this user has no home directory; name the store with --data")
-    }
-}
-
 pub fn run(args: Args, global: &Global) -> anyhow::Result<()> {
-    let socket = global.socket.clone().or_else(paths::own_socket);
+    let socket = global.named_socket().or_else(paths::own_socket);
     daemon::serve(Options {
-        data: args.store.path()?,
+        data: global.store()?,
         socket: socket.context("this user has no home directory; name the socket with --socket")?,
         socket_mode: args.socket_mode,
         config_file: args.config,
+        on_demand: None,
     })
 }
 

@@ -119,7 +119,7 @@ fn plan(machine: &Machine, flows: Vec<Wanted>) -> anyhow::Result<Vec<Planned>> {
 /// This machine, with the daemon's flows and shards if one runs.
 fn live_picture(global: &Global) -> anyhow::Result<String> {
     let client = match global.client() {
-        Err(Error::Unreachable { socket, .. }) if global.socket.is_none() => {
+        Err(Error::Unreachable { socket, .. }) if global.named_socket().or(global.named_data()).is_none() => {
             eprintln!("smpdc: no daemon answers at {socket:?}, so the picture shows no flows");
             return Ok(picture(&Machine::discover()?, &[], &[]));
         }

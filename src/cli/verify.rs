@@ -10,13 +10,6 @@ use store::{FileSystem, Lock, Recovered, Store};
 
 use crate::global::Global;
 use crate::output;
-use crate::serve::StoreArgs;
-
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    store: StoreArgs,
-}
 
 #[derive(Serialize)]
 struct Checked {
@@ -30,8 +23,8 @@ struct Checked {
     blob_bytes: u64,
 }
 
-pub fn run(args: Args, global: &Global) -> anyhow::Result<()> {
-    let path = args.store.path()?;
+pub fn run(global: &Global) -> anyhow::Result<()> {
+    let path = global.store()?;
     let _lock = Lock::shared(&path)?;
     let locations = Store::open(Arc::new(FileSystem), &path)?.locations()?;
     // The recovery that a start would make, of which nothing is kept.

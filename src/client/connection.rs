@@ -25,6 +25,8 @@ use crate::retry::Backoff;
 const SENDER_NAP: Duration = Duration::from_millis(5);
 /// A link that dies sooner than this, having answered nothing, does not renew the client's patience.
 const LINK_PROBATION: Duration = Duration::from_secs(1);
+/// A daemon that was started may be gone again before this client comes.
+const STARTS_MAX: usize = 5;
 
 /// Appends a request under the given id. It runs again for each resend, and so can use a new fence.
 pub(super) type Encode = Box<dyn FnMut(Encoding, u64, &mut Vec<u8>) + Send>;
@@ -286,6 +288,26 @@ impl Connection {
     }
 
     fn open_link(&self, fences: &[Weak<Fence>]) -> io::Result<Link> {
+        use io::ErrorKind::{ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof};
+        if let Some(starter) = &self.options.starter {
+            for _ in 0..STARTS_MAX {
+                match self.greet(fences) {
+                    Err(cause)
+                        if matches!(
+                            cause.kind(),
+                            NotFound | ConnectionRefused | ConnectionReset | UnexpectedEof
+                        ) =>
+                    {
+                        starter.start()?
+                    }
+                    opened => return opened,
+                }
+            }
+        }
+        self.greet(fences)
+    }
+
+    fn greet(&self, fences: &[Weak<Fence>]) -> io::Result<Link> {
         let socket = self.options.connect(&self.socket, self.options.silence_max())?;
         let pulse = Pulse::new(self.options.clone(), self.socket.clone());
         let mut link = Link::new(socket, self.options.encoding, pulse);

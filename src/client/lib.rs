@@ -70,7 +70,7 @@ pub use flows::{Cards, Destination, Flow, PinnedThread};
 pub use gpu::{Completion, DevicePending, DeviceWork, GpuBuffer, StaleBuffer};
 pub use line::Line;
 pub use messages::{Budget, Cause, Message, Received};
-pub use options::{Dialer, Options};
+pub use options::{Dialer, Options, Starter};
 pub use owner::Owner;
 pub use pending::Pending;
 pub use protocol::client::{Error, Settlement};

@@ -9,12 +9,20 @@ use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
 use protocol::wire::Encoding;
 
+use crate::paths::with_short_path;
+
 /// A busy machine can keep a sound daemon from answering for a moment.
 const SILENCE_MIN: Duration = Duration::from_secs(1);
 
 /// A way to the daemon for its own threads and helper processes.
 pub trait Dialer: fmt::Debug + Send + Sync {
     fn dial(&self) -> io::Result<UnixStream>;
+}
+
+/// Starts a daemon that does not run.
+pub trait Starter: fmt::Debug + Send + Sync {
+    /// Returns once it answers.
+    fn start(&self) -> io::Result<()>;
 }
 
 /// How a [`Client`](super::Client) connects, waits and retries.
@@ -27,6 +35,7 @@ pub struct Options {
     pub(super) spin: Duration,
     pub(super) attempts: u32,
     dialer: Option<Arc<dyn Dialer>>,
+    pub(super) starter: Option<Arc<dyn Starter>>,
 }
 
 impl Default for Options {
@@ -38,6 +47,7 @@ impl Default for Options {
             spin: Duration::from_micros(100),
             attempts: 100,
             dialer: None,
+            starter: None,
         }
     }
 }
@@ -78,6 +88,11 @@ impl Options {
         Self { dialer: Some(Arc::new(dialer)), ..self }
     }
 
+    /// Called whenever no daemon is at the socket.
+    pub fn starter(self, starter: impl Starter + 'static) -> Self {
+        Self { starter: Some(Arc::new(starter)), ..self }
+    }
+
     pub(super) fn silence_max(&self) -> Duration {
         self.patience.max(SILENCE_MIN)
     }
@@ -88,13 +103,15 @@ impl Options {
             return dialer.dial();
         }
         let stream = socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
-        let (stream, address) = (UnixStream::from(stream), UnixAddr::new(path)?);
+        let stream = UnixStream::from(stream);
         stream.set_write_timeout(Some(timeout))?;
-        loop {
-            match connect(stream.as_raw_fd(), &address) {
-                Err(Errno::EINTR) => {}
-                connected => return Ok(connected.map(|()| stream)?),
+        with_short_path(path, |path| {
+            loop {
+                match connect(stream.as_raw_fd(), &UnixAddr::new(path)?) {
+                    Err(Errno::EINTR) => {}
+                    connected => return Ok(connected.map(|()| stream)?),
+                }
             }
-        }
+        })
     }
 }

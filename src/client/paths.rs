@@ -1,13 +1,20 @@
 //! Where a daemon started without flags lives, and so where clients look for it.
 
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
+use nix::fcntl::OFlag;
 use nix::unistd::geteuid;
 
 pub const SOCKET_VARIABLE: &str = "SMPDC_SOCKET";
 pub const SYSTEM_SOCKET: &str = "/run/smpdc/smpdc.sock";
 pub const SYSTEM_DATA: &str = "/var/lib/smpdc";
+/// Every daemon listens under this name in its store, for clients that know only the folder.
+pub const FOLDER_SOCKET: &str = "smpdc.sock";
+pub const SOCKET_PATH_BYTES_MAX: usize = 107;
 
 /// The store of this user's daemon. `None` for an ordinary user with no home.
 pub fn own_data() -> Option<PathBuf> {
@@ -24,7 +31,7 @@ pub fn own_socket() -> Option<PathBuf> {
         return Some(SYSTEM_SOCKET.into());
     }
     let runtime = directory_in("XDG_RUNTIME_DIR").map(|runtime| runtime.join("smpdc")).or_else(own_data)?;
-    Some(runtime.join("smpdc.sock"))
+    Some(runtime.join(FOLDER_SOCKET))
 }
 
 /// The socket that a client uses when it is given none: `SMPDC_SOCKET`, else this user's if it exists, else
@@ -32,6 +39,17 @@ pub fn own_socket() -> Option<PathBuf> {
 pub fn client_socket() -> PathBuf {
     let named = env::var_os(SOCKET_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
     named.or_else(|| own_socket().filter(|path| path.exists())).unwrap_or_else(|| SYSTEM_SOCKET.into())
+}
+
+/// Calls `act` with a spelling of `socket` that fits in an address, however long the path of its directory is.
+pub fn with_short_path<T>(socket: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    match (socket.parent(), socket.file_name()) {
+        (Some(directory), Some(name)) if socket.as_os_str().len() > SOCKET_PATH_BYTES_MAX => {
+            let directory = File::options().read(true).custom_flags(OFlag::O_PATH.bits()).open(directory)?;
+            act(&Path::new("/proc/self/fd").join(directory.as_raw_fd().to_string()).join(name))
+        }
+        _ => act(socket),
+    }
 }
 
 fn directory_in(variable: &str) -> Option<PathBuf> {

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 use std::time::Duration;
 
@@ -21,10 +21,23 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(50);
 
 pub struct Acceptor {
     shared: Arc<Shared>,
-    seats: Arc<Budget>,
     /// Half of the process's descriptors.
     descriptors_max: u64,
-    accepted: u64,
+    door: Mutex<Door>,
+}
+
+/// Nobody is admitted while it is held.
+#[derive(Default)]
+pub struct Door {
+    pub accepted: u64,
+    pub is_closed: bool,
+    seats: Arc<Budget>,
+}
+
+impl Door {
+    pub fn is_vacant(&self) -> bool {
+        self.seats.used() == 0
+    }
 }
 
 /// Takes all the descriptors that the process may have, and returns their number.
@@ -36,10 +49,14 @@ pub fn raise_descriptor_limit() -> io::Result<u64> {
 
 impl Acceptor {
     pub fn new(shared: Arc<Shared>, descriptors_max: u64) -> Self {
-        Self { shared, seats: Arc::default(), descriptors_max, accepted: 0 }
+        Self { shared, descriptors_max, door: Mutex::default() }
     }
 
-    pub fn run(mut self, listener: &UnixListener) {
+    pub fn door(&self) -> MutexGuard<'_, Door> {
+        self.door.lock().expect("a panic ends the process")
+    }
+
+    pub fn run(&self, listener: &UnixListener) {
         let mut is_failing = false;
         for socket in listener.incoming() {
             let admitted = socket.and_then(|socket| self.admit(socket));
@@ -53,23 +70,27 @@ impl Acceptor {
         }
     }
 
-    fn admit(&mut self, socket: UnixStream) -> io::Result<()> {
+    fn admit(&self, socket: UnixStream) -> io::Result<()> {
         let credentials = getsockopt(&socket, sockopt::PeerCredentials)?;
         let (uid, pid) = (credentials.uid(), credentials.pid().unsigned_abs());
         let peer =
             Peer { pid, accepted: ticks_since_boot(), carded_ancestor: self.carded_ancestor(uid, pid) };
-        let _seats = match self.seats_for(uid) {
+        let mut door = self.door();
+        if door.is_closed {
+            return Ok(());
+        }
+        let _seats = match self.seats_for(uid, &door.seats) {
             Ok(seats) => seats,
             Err(refusal) => {
                 turn_away(&socket, refusal);
                 return Ok(());
             }
         };
-        self.accepted += 1;
-        let (connection, socket) = (ConnectionId(self.accepted), Arc::new(socket));
+        door.accepted += 1;
+        let (connection, socket) = (ConnectionId(door.accepted), Arc::new(socket));
         let caller = Caller { connection, uid, socket, peer, _seats };
         let shard =
-            usize::try_from(self.accepted % self.shared.shards.len() as u64).expect("it is below a length");
+            usize::try_from(door.accepted % self.shared.shards.len() as u64).expect("it is below a length");
         self.shared.shards[shard].send(Event::Adopt(Box::new(Connection::new(caller)), None));
         Ok(())
     }
@@ -83,7 +104,7 @@ impl Acceptor {
         lineage(pid).find(|ancestor| stamps.contains_key(ancestor)).unwrap_or(0)
     }
 
-    fn seats_for(&self, uid: u32) -> Result<[Share; 2], Error> {
+    fn seats_for(&self, uid: u32, seats: &Arc<Budget>) -> Result<[Share; 2], Error> {
         let (config, own) = (self.shared.config(), self.shared.sharded.users.connections.of(uid));
         let (limit, quota) =
             (self.descriptors_max.min(config.connections as u64), config.quota_of(uid).connections);
@@ -92,12 +113,12 @@ impl Acceptor {
                 "user {uid} has their {quota} connections (`quota.connections` in the config)"
             )));
         }
-        if self.seats.used() >= limit {
+        if seats.used() >= limit {
             return Err(ErrorKind::Limit.because(format_args!(
                 "the daemon has its {limit} connections (`connections` in the config, and half its limit on open files)"
             )));
         }
-        Ok([self.seats.share(1), own.share(1)])
+        Ok([seats.share(1), own.share(1)])
     }
 }
 

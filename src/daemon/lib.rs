@@ -17,6 +17,7 @@ mod leases;
 mod listener;
 mod mailbox;
 mod metrics;
+mod on_demand;
 mod random;
 mod registry;
 mod serve;

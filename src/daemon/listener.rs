@@ -9,25 +9,28 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use anyhow::{Context, bail, ensure};
+use client::paths::{FOLDER_SOCKET, SOCKET_PATH_BYTES_MAX, with_short_path};
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
 use nix::sys::stat::{Mode, umask};
 use store::PREDECESSOR_WAIT;
 
-const PATH_BYTES_MAX: usize = 107;
-
-/// Dropping it removes the file, unless another has taken its place.
-pub struct SocketFile {
+/// Where a socket was bound.
+#[derive(Clone)]
+pub struct SocketPlace {
     path: PathBuf,
     inode: u64,
 }
+
+/// Dropping it removes the file, unless another has taken its place.
+pub struct SocketFile(pub SocketPlace);
 
 /// Replaces a dead socket and nothing else. It changes the umask for a moment, so no other thread may make files.
 pub fn bind(path: &Path, mode: u32, store: &Path) -> anyhow::Result<(UnixListener, SocketFile)> {
     let bytes = path.as_os_str().len();
     ensure!(
-        bytes <= PATH_BYTES_MAX,
-        "the socket's path has {bytes} bytes, and Linux allows {PATH_BYTES_MAX}: {path:?}"
+        bytes <= SOCKET_PATH_BYTES_MAX,
+        "the socket's path has {bytes} bytes, and Linux allows {SOCKET_PATH_BYTES_MAX}: {path:?}"
     );
     let directory = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
     DirBuilder::new()
@@ -55,6 +58,12 @@ pub fn bind(path: &Path, mode: u32, store: &Path) -> anyhow::Result<(UnixListene
     }
 }
 
+/// As `bind`, for the socket in the store. `None` if that is the daemon's main socket.
+pub fn bind_in_store(store: &Path) -> anyhow::Result<Option<(UnixListener, SocketFile)>> {
+    let path = store.join(FOLDER_SOCKET);
+    Ok(clear(&path)?.then(|| bind_fresh(&path, 0o600)).transpose()?)
+}
+
 /// Removes a dead socket. Returns whether the path is free.
 fn clear(path: &Path) -> anyhow::Result<bool> {
     match fs::symlink_metadata(path) {
@@ -72,7 +81,7 @@ fn clear(path: &Path) -> anyhow::Result<bool> {
         SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC,
         None,
     )?;
-    match connect(probe.as_raw_fd(), &UnixAddr::new(path)?) {
+    match with_short_path(path, |path| Ok(connect(probe.as_raw_fd(), &UnixAddr::new(path)?)))? {
         Ok(()) | Err(Errno::EAGAIN) => Ok(false),
         Err(Errno::ECONNREFUSED) => Ok(fs::remove_file(path).map(|()| true)?),
         Err(error) => Err(error.into()),
@@ -82,16 +91,22 @@ fn clear(path: &Path) -> anyhow::Result<bool> {
 fn bind_fresh(path: &Path, mode: u32) -> io::Result<(UnixListener, SocketFile)> {
     // A chmod afterwards would leave a moment with the wrong mode, and would follow a link.
     let usual = umask(Mode::from_bits_truncate(!mode & 0o777));
-    let listener = UnixListener::bind(path);
+    let listener = with_short_path(path, |path| UnixListener::bind(path));
     umask(usual);
-    Ok((listener?, SocketFile { path: path.into(), inode: fs::symlink_metadata(path)?.ino() }))
+    Ok((listener?, SocketFile(SocketPlace { path: path.into(), inode: fs::symlink_metadata(path)?.ino() })))
+}
+
+impl SocketPlace {
+    pub fn is_kept(&self) -> bool {
+        fs::symlink_metadata(&self.path).is_ok_and(|found| found.ino() == self.inode)
+    }
 }
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        if fs::symlink_metadata(&self.path).is_ok_and(|found| found.ino() == self.inode) {
+        if self.0.is_kept() {
             // A dead socket does no harm: the next start replaces it.
-            _ = fs::remove_file(&self.path);
+            _ = fs::remove_file(&self.0.path);
         }
     }
 }

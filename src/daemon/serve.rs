@@ -21,6 +21,8 @@ use crate::control::Control;
 use crate::control_events::ControlEvent;
 use crate::delivery::Delivery;
 use crate::flows::Flows;
+use crate::listener::SocketFile;
+use crate::on_demand::stop_when_unused;
 use crate::registry::Registry;
 use crate::shared::{DRAIN_WAIT, Shared};
 use crate::{administration, listener, metrics, startup, systemd};
@@ -33,16 +35,19 @@ pub struct Options {
     pub socket: PathBuf,
     pub socket_mode: u32,
     pub config_file: Option<PathBuf>,
+    /// The store's lock, if a client has started the daemon. It then also stops when nobody uses it.
+    pub on_demand: Option<Lock>,
 }
 
 /// Serves until SIGTERM or SIGINT. The process must end when this returns: its threads are still there.
 pub fn serve(options: Options) -> anyhow::Result<()> {
-    let Options { data, socket, socket_mode, config_file } = options;
+    let Options { data, socket, socket_mode, config_file, on_demand } = options;
+    let is_on_demand = on_demand.is_some();
     let activated = systemd::activated_socket()?;
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
     let config = config_file.as_deref().map(Config::load).transpose()?.unwrap_or_default();
     let connections = raise_descriptor_limit()? / 2;
-    let lock = Arc::new(Lock::exclusive(&data)?);
+    let lock = Arc::new(on_demand.map_or_else(|| Lock::exclusive(&data), Ok)?);
     let store = Store::open_or_create(Arc::new(FileSystem), &data)?;
     // Before recovery: clients that come meanwhile wait in the backlog.
     let (listener, socket_file) = match activated {
@@ -50,6 +55,11 @@ pub fn serve(options: Options) -> anyhow::Result<()> {
         None => listener::bind(&socket, socket_mode, &data).map(|(listener, file)| (listener, Some(file)))?,
     };
     Lock::make_private(&data)?;
+    let in_store = listener::bind_in_store(&data).unwrap_or_else(|error| {
+        warn!(%error, "cannot listen in the store, so clients must name the socket and not the folder");
+        None
+    });
+    let (store_listener, store_socket_file) = in_store.unzip();
     store.settle()?;
     let machine = Machine::discover_whole()?;
     let host = Host { connections, cores: machine.core_count() as u64, disk_bytes: disk_size(&lock)? };
@@ -71,10 +81,16 @@ pub fn serve(options: Options) -> anyhow::Result<()> {
         delivery: Delivery::new(shared.clone()),
         backups: Backups::default(),
     };
-    let acceptor = Acceptor::new(shared.clone(), connections);
+    let acceptor = Arc::new(Acceptor::new(shared.clone(), connections));
     thread::Builder::new().name("control".into()).spawn(move || control.run(&control_events))?;
-    thread::Builder::new().name("acceptor".into()).spawn(move || acceptor.run(&listener))?;
     config.metrics_port.into_iter().try_for_each(|port| metrics::start(port, &shared))?;
+    for listener in store_listener.into_iter().chain([listener]) {
+        let acceptor = acceptor.clone();
+        thread::Builder::new().name("acceptor".into()).spawn(move || acceptor.run(&listener))?;
+    }
+    if let Some(SocketFile(place)) = socket_file.as_ref().filter(|_| is_on_demand) {
+        stop_when_unused(shared.clone(), acceptor, place.clone(), signals.handle())?;
+    }
     systemd::notify(NotifyState::Ready);
     systemd::start_watchdog(shared.clone())?;
 
@@ -83,7 +99,7 @@ pub fn serve(options: Options) -> anyhow::Result<()> {
     }
     info!("stopping");
     systemd::notify(NotifyState::Stopping);
-    drop(socket_file);
+    drop((socket_file, store_socket_file));
     stop(&shared);
     cluster.inspect(|cluster| cluster.leave());
     Ok(())

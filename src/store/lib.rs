@@ -22,7 +22,7 @@ mod run_file;
 mod runs;
 mod segment;
 
-pub use catalog::{Location, Store};
+pub use catalog::{Location, SETTINGS_FILE, Store};
 pub use checkpoint::is_unfinished_checkpoint;
 pub use damaged::{DamagedDomain, DamagedStore, Remains};
 pub use disk::{Disk, DiskFile, FileSystem};

@@ -14,6 +14,7 @@ const OFTEN: &str = "checkpoint_bytes = 1048576";
 pub fn contents(path: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     match path.read_dir() {
         Ok(entries) => entries.flat_map(|entry| contents(&entry.unwrap().path())).collect(),
+        Err(_) if !path.is_file() => [].into(),
         Err(_) => [(path.into(), fs::read(path).unwrap())].into(),
     }
 }

@@ -49,7 +49,7 @@ async def commit_across(key: str | CommitKey, *parts: Part) -> dict[str, Receipt
     """
     if not parts:
         raise Invalid("a commit across domains needs a part, such as d.part(put={...})")
-    if len(sockets := {os.path.realpath(part._session.path) for part in parts}) > 1:
+    if len(sockets := {os.path.realpath(part._session.address.socket) for part in parts}) > 1:
         raise Invalid(
             f"the parts of one commit must be on one daemon, not on {' and '.join(sorted(sockets))}"
         )

@@ -90,7 +90,7 @@ class _Round:
 
     def _take_part(self, flow: str, opened: Fields) -> None:
         shared = self._session
-        own = Session(Threads(), shared.path, shared.domain, shared.patience, shared.attempts)
+        own = Session(Threads(), shared.address, shared.domain, shared.patience, shared.attempts)
         try:
             run(own.call("flow.register", {"flow": flow, "tid": threading.get_native_id()}))
             try:

@@ -21,6 +21,7 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 
 from .._errors import Disconnected, Error, Frozen, LimitExceeded, from_reply
+from .paths import connect
 from .probe import Probe
 
 T = TypeVar("T")
@@ -110,7 +111,7 @@ class Link(abc.ABC):
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         _links.add(self)
         weakref.finalize(self, self._socket.close).atexit = False
-        self._socket.connect(path)
+        connect(self._socket, path)
         # A daemon that turns us away has left its reason to be read.
         with suppress(BrokenPipeError):
             self._socket.send(b"SMP1", socket.MSG_NOSIGNAL)

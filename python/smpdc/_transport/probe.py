@@ -8,6 +8,8 @@ import select
 import socket
 import weakref
 
+from .paths import connect
+
 _QUESTION = b'{"jsonrpc":"2.0","id":0,"method":"daemon.status","params":{}}\n'
 
 
@@ -20,7 +22,7 @@ class Probe:
         try:
             asking = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
             weakref.finalize(self, asking.close).atexit = False
-            asking.connect(path)
+            connect(asking, path)
             asking.send(_QUESTION, socket.MSG_NOSIGNAL)
             self._socket = asking
         except OSError as error:

@@ -8,13 +8,11 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Protocol
 
 from .._errors import (
     BadState,
     Compacted,
-    Denied,
     Disconnected,
     Error,
     Frozen,
@@ -26,13 +24,13 @@ from .._errors import (
 )
 from .._results import CommitKey, Receipt
 from .._values import key_fields
+from .address import Address
 from .link import Fields, Link, Runtime
 
 # How long the daemon may hold a waiting request. It bounds what a cancelled one leaves behind.
 POLL_MS = 5_000
 PAGE_ITEMS = 10_000
 
-_SYSTEM_SOCKET = "/run/smpdc/smpdc.sock"
 _OWN_NAMESPACE = ".smpdc"
 # A key of our own making has the epoch of the domain's index, and is retired two epochs later.
 _OWN_EPOCH_INDEXES = 1 << 20
@@ -41,16 +39,6 @@ _INSIST_AFTER_FAILURES = 8
 # Leaves the generator alone that a training run has seeded.
 _jitter = random.SystemRandom().random
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
-
-
-def default_socket() -> str:
-    """`SMPDC_SOCKET`, else this user's daemon if it has a socket, else the system's."""
-    if named := os.environ.get("SMPDC_SOCKET"):
-        return named
-    directories = (os.environ.get("XDG_RUNTIME_DIR", ""), os.environ.get("XDG_STATE_HOME", ""))
-    base = next(filter(os.path.isabs, directories), os.path.expanduser("~/.local/state"))
-    own = Path(base, "smpdc/smpdc.sock")
-    return str(own) if os.geteuid() != 0 and os.path.exists(own) else _SYSTEM_SOCKET
 
 
 class Backoff:
@@ -85,6 +73,7 @@ class Backoff:
                 raise error
             finally:
                 del error  # Or its traceback would refer to it, and wait for the garbage collector.
+        await session.address.wait_for_start(session.runtime)
         await self._pause()
 
     async def _pause(self) -> None:
@@ -107,9 +96,11 @@ class Session:
     # The default is here because `__del__` may follow an interrupted `__init__`.
     _link: Link | None = None
 
-    def __init__(self, runtime: Runtime, path: str, domain: str, patience: float, attempts: int) -> None:
+    def __init__(
+        self, runtime: Runtime, address: Address, domain: str, patience: float, attempts: int
+    ) -> None:
         self.runtime = runtime
-        self.path = path
+        self.address = address
         # As requests spell it: in full once it is open, so that it never comes to mean another user's.
         self.domain = domain
         self.name = domain
@@ -139,7 +130,7 @@ class Session:
     def child(self, runtime: Runtime | None = None) -> "Session":
         """Another connection, for a request that only hanging up can cancel."""
         self.check_open()
-        child = Session(runtime or self.runtime, self.path, self.domain, self.patience, self.attempts)
+        child = Session(runtime or self.runtime, self.address, self.domain, self.patience, self.attempts)
         with self._connecting:
             self._children.add(child)
         return child
@@ -192,16 +183,9 @@ class Session:
 
     def _connect(self) -> Link:
         try:
-            return self.runtime.connect(self.path, self.patience)
-        except PermissionError:
-            raise Denied(
-                f"this user may not use {self.path}; join the socket's group, or run your own `smpdc serve`"
-            ) from None
+            return self.runtime.connect(self.address.socket, self.patience)
         except OSError as error:
-            raise Unavailable(
-                f"no smpdc daemon answers at {self.path} ({error.strerror or error}); start one with "
-                "`smpdc serve`, or set SMPDC_SOCKET to the socket of one that runs"
-            ) from None
+            raise self.address.absence(error) from None
 
     async def call(self, method: str, params: Fields, *, awaits_lead: bool = True) -> Fields:
         """For a request that does no harm if it runs twice. It `awaits_lead` of a domain that another host leads."""

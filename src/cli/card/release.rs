@@ -141,7 +141,11 @@ impl Step {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<()> {
-    let client = global.client()?;
+    let client = if matches!(args.action, Action::Canary { create: true, .. }) {
+        global.creating_client()?
+    } else {
+        global.client()?
+    };
     let info = match args.action {
         Action::Canary { change, create, reports, target, files } => {
             let canary = canary_of(&files, reports)?;

@@ -174,7 +174,7 @@ pub fn run(Args { action, series }: Args, global: &Global) -> Result<()> {
                 .iter()
                 .try_for_each(|(what, name)| check_name(what, name))
                 .map_err(client::Error::refused)?;
-            create_if_missing(&global.client()?, &domain)?;
+            create_if_missing(&global.creating_client()?, &domain)?;
             let owner = global.owner(&domain)?;
             let next = owner
                 .domain()

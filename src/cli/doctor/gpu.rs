@@ -34,7 +34,7 @@ const TESTS: [(&str, Test); 5] = [
 /// Of every GPU that this process can see, in a domain that it makes and deletes.
 pub(super) fn checks(global: &Global) -> Result<Vec<Check>> {
     let devices = cuda::devices().context("no GPU can be checked")?;
-    let (client, domain) = (global.client()?, format!("doctor-gpu-{:016x}", fastrand::u64(..)));
+    let (client, domain) = (global.creating_client()?, format!("doctor-gpu-{:016x}", fastrand::u64(..)));
     client.create_domain(&*domain, Settings::new())?;
     let mut checks = Vec::new();
     for Device { uuid, pci, model, .. } in &devices {
@@ -138,7 +138,7 @@ impl Trial<'_> {
 
     fn killed_holder(&self) -> Result<String> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.envs(self.global.socket.iter().map(|socket| ("SMPDC_SOCKET", socket)));
+        command.envs(self.global.child_environment()?);
         command.args([HOLDER_COMMAND, self.uuid]).stdin(Stdio::piped()).stdout(Stdio::piped());
         let (mut holder, mut line) = (command.spawn()?, String::new());
         let announced = BufReader::new(holder.stdout.take().expect("it is piped")).read_line(&mut line);

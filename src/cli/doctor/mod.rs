@@ -9,21 +9,18 @@ mod host;
 use anyhow::ensure;
 
 use super::output;
-use super::serve::StoreArgs;
 use crate::global::Global;
 use check::{Check, Status};
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[command(flatten)]
-    store: StoreArgs,
     /// Check the GPUs instead, by running kernels on buffers that the running daemon leases
     #[arg(long)]
     gpu: bool,
 }
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<()> {
-    let checks = if args.gpu { gpu::checks(global)? } else { machine_checks(args, global)? };
+    let checks = if args.gpu { gpu::checks(global)? } else { machine_checks(global)? };
     output::show(global, &serde_json::json!({ "checks": checks }), || {
         checks.iter().map(Check::lines).collect()
     })?;
@@ -32,8 +29,9 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn machine_checks(args: Args, global: &Global) -> anyhow::Result<Vec<Check>> {
-    let data = args.store.path()?;
+fn machine_checks(global: &Global) -> anyhow::Result<Vec<Check>> {
+    let data = global.store()?;
+    let global = &global.without_starting();
     let mut checks = vec![host::io_uring()];
     checks.extend(disk::checks(&data));
     checks.extend([host::locked_memory(), host::open_files(), host::cgroups(), host::daemon(global)]);

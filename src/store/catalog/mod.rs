@@ -24,6 +24,8 @@ use crate::replicas::ReplicaFiles;
 
 const MAGIC: Magic = *b"SMPDCcat";
 const CATALOG: &str = "catalog";
+/// Those of a daemon that a client starts. A user may write it before there is a store.
+pub const SETTINGS_FILE: &str = "smpdc.toml";
 const DOMAINS: &str = "domains";
 const LIMBO_PREFIX: &str = "limbo-";
 /// Given up on a full disk, to make room for the catalog that deletes a domain.
@@ -95,8 +97,8 @@ impl Store {
         let root = Directory::new(disk, path.into());
         let names = root.list()?;
         if !names.iter().any(|name| name == CATALOG) {
-            let is_empty =
-                names.iter().all(|name| name == "lost+found" || *name == format!("{CATALOG}{DRAFT_SUFFIX}"));
+            let harmless = ["lost+found", SETTINGS_FILE, &format!("{CATALOG}{DRAFT_SUFFIX}")];
+            let is_empty = names.iter().all(|name| harmless.contains(&name.as_str()));
             return Err(if is_empty { Error::NoStore(path.into()) } else { Error::NotEmpty(path.into()) });
         }
         let catalog = read_document(&root.open(CATALOG)?, MAGIC, 0)?;
