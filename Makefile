@@ -16,10 +16,15 @@ FUZZ_TARGETS := json messagepack compact log checkpoint
 # The coverage that libFuzzer steers by. Stable Rust has it, so cargo-fuzz and a nightly are not needed.
 FUZZ_FLAGS := -Cpasses=sancov-module \
   $(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
-FUZZ_BINARIES = target/fuzz/$(shell rustc --print host-tuple)/debug
+FUZZ_BINARIES = target/fuzz/$(shell rustc --print host-tuple)/debug/examples
+
+# Cargo's, for `build`, `wheel`, `deb` and `test-install`.
+PROFILE := release
+PROGRAM = target/$(PROFILE:dev=debug)/smpdc
+WHEEL_TOOLS := 'auditwheel==6.*' 'maturin[patchelf]>=1.17,<2' wheel
 
 VENV := target/venv
-# The tests and examples run on the installed wheel.
+# The tests and examples run on the installed package.
 TEST_PYTHON := SMPDC_BIN=$(CURDIR)/target/debug/smpdc $(VENV)/bin/pytest python/tests
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 export PATH := $(HOME)/.cargo/bin:$(PATH):$(CURDIR)/target/peers
@@ -29,7 +34,7 @@ define install_packages
 $(SUDO) apt-get update -q && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(1)
 endef
 
-.PHONY: demo example-cards build deb test test-python test-frameworks test-guest lint evidence fuzz bench bench-footprint bench-python bench-slow-disk setup peers setup-etcd setup-peer setup-postgres setup-tests
+.PHONY: demo example-cards build wheel deb test test-python test-frameworks test-guest test-install lint evidence fuzz bench bench-footprint bench-python bench-slow-disk setup peers setup-etcd setup-peer setup-postgres setup-tests
 .NOTPARALLEL:
 
 demo: setup
@@ -45,10 +50,16 @@ example-cards: setup
 	SMPDC_BIN=target/debug/smpdc target/example/bin/python examples/embedder/release.py
 
 build: setup
-	cargo build --release --locked
+	cargo build --profile $(PROFILE) --locked
+
+wheel: build
+	$(call install_packages,python3-venv)
+	@test -d target/wheel-tools || /usr/bin/python3 -m venv target/wheel-tools
+	@target/wheel-tools/bin/pip install --quiet --disable-pip-version-check $(WHEEL_TOOLS)
+	PATH=$(CURDIR)/target/wheel-tools/bin:$$PATH packaging/build-wheel $(PROFILE) target/wheels
 
 deb: build
-	packaging/build-deb target/release/smpdc target/deb
+	packaging/build-deb $(PROGRAM) target/deb
 
 test: lint peers
 	cargo test --workspace --locked
@@ -73,9 +84,14 @@ test-guest: setup
 	cargo build --locked
 	python3 -B tests/guest/boot.py "$$(packaging/build-deb target/debug/smpdc target/guest)"
 
+# It compiles the last commit twice more, and makes a bare Debian under target/install, which takes root.
+test-install: wheel
+	$(call install_packages,debootstrap git)
+	tests/install/run $(PROFILE) target/wheels/smpdc-*.whl "$$(packaging/build-deb $(PROGRAM) target/install)"
+
 lint: setup-tests
 	cargo fmt --all --check
-	rustfmt --check --edition 2024 fuzz/src/bin/*.rs
+	rustfmt --check --edition 2024 fuzz/examples/*.rs
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy --no-default-features --locked -- -D warnings
 	$(VENV)/bin/ruff check .
@@ -94,7 +110,7 @@ evidence: build
 # Each run goes on from the corpus of the last. An input that fails is left as target/fuzz/TARGET-crash-*.
 fuzz: setup
 	cp Cargo.lock fuzz/
-	RUSTFLAGS='$(FUZZ_FLAGS)' cargo build --manifest-path fuzz/Cargo.toml --target host-tuple --target-dir target/fuzz
+	RUSTFLAGS='$(FUZZ_FLAGS)' cargo build --examples --manifest-path fuzz/Cargo.toml --target host-tuple --target-dir target/fuzz
 	$(FUZZ_BINARIES)/samples target/fuzz/corpus
 	for target in $(FUZZ_TARGETS); do \
 	  $(FUZZ_BINARIES)/$$target target/fuzz/corpus/$$target -max_total_time=$(FUZZ_SECONDS) -max_len=16384 \

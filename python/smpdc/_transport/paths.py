@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 from contextlib import suppress
+from pathlib import Path
 
 from .._errors import Unavailable
 
@@ -35,7 +36,8 @@ def find_program(named: str | os.PathLike[str] | None = None) -> str:
 def _installed() -> list[str]:
     from importlib import metadata  # Only now, as it is slow to import.
 
+    # `pip install --target` puts it here, and records another place.
+    places = [str(Path(__file__).parents[2] / "bin/smpdc")]
     with suppress(metadata.PackageNotFoundError):
-        files = metadata.files("smpdc") or ()
-        return [str(file.locate()) for file in files if file.name == "smpdc"]
-    return []
+        places += [str(file.locate()) for file in metadata.files("smpdc") or () if file.name == "smpdc"]
+    return places
