@@ -213,8 +213,8 @@ class Domain(Workflows):
         With no `key`, each call is an operation of its own.
         """
         proposal, fence = _proposal(put, add, delete, expect, after), self._fence()
-        key = await self._session.fresh_key(fence) if key is None else await self._admit(key)
-        return await self._session.propose(fence, key, proposal)
+        admitted = None if key is None else await self._admit(key)
+        return await self._session.propose(fence, admitted, proposal)
 
     def part(
         self,

@@ -19,7 +19,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from ._blocking import Domain
-from ._checkpoints import Options
+from ._checkpoints import Options, Restoration
 from ._checkpoints.parts import GlobalGenerators
 from ._errors import NotFound
 from ._transport.threads import run
@@ -63,10 +63,9 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
 
     def _join(self) -> int:
         if self._next_step is None:
-            core = self.checkpoints._core
-            if (found := run(core._join(list(self._parts), None))) is not None:
-                found.snapshot.close()
-            run(core._fill(core._admit({**self._parts, "rng": None}), None))
+            restoration = Restoration(self.checkpoints._core, list(self._parts))
+            found = restoration.found
+            restoration.finish({**self._parts, "rng": None}, load=False)
             self._next_step = 0 if found is None else found.step + 1
         return self._next_step
 
@@ -122,11 +121,7 @@ class CheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         stored = run(core._session.ask("state.get", keys=[self._key]))["entries"][0]["value"]
         paths = {path: step for path, step in ((decode(stored) or {}) | changes).items() if step in steps}
         write = {"key": self._key, "value": encode(paths)}
-        run(
-            core._session.propose(
-                core._fence(), run(core._session.fresh_key(core._fence())), {"writes": [write]}
-            )
-        )
+        run(core._session.propose(core._fence(), None, {"writes": [write]}))
         for path, step in changes.items():
             if step is None:
                 Path(path).unlink(missing_ok=True)

@@ -11,11 +11,10 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from ._blocking import Checkpoints, Domain
-from ._checkpoints import Options
+from ._checkpoints import Options, Restoration
 from ._checkpoints.parts import GlobalGenerators, Parts
 from ._checkpoints.reading import Checkpoint
 from ._errors import BadState, Invalid
-from ._transport.threads import run
 
 __all__ = ["Callback"]
 
@@ -51,7 +50,7 @@ class Callback(TrainerCallback):  # type: ignore[misc]
         self._name = name
         self._options = options
         self._trainer: Any = None
-        self._found: Checkpoint | None = None
+        self._restoration: Restoration | None = None
         self._generators = _Generators()
         # The Trainer's own state. On another number of ranks, each goes on from that of rank 0.
         self._state: dict[str, Any] = {}
@@ -104,17 +103,17 @@ class Callback(TrainerCallback):  # type: ignore[misc]
         options.setdefault("per_rank", "reset")
         self.checkpoints = self._domain.checkpoints(self._name, **options)
         self._generators, self._state = _Generators(), {}
-        self._found = run(self.checkpoints._core._join(_PARTS, None))
-        return self._found
+        self._restoration = Restoration(self.checkpoints._core, _PARTS)
+        return self._restoration.found
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: object) -> None:
-        if (trainer := self._trainer) is None:
+        trainer, restoration = self._trainer, self._restoration
+        if restoration is None:
             raise BadState("pass the callback to Trainer(callbacks=…), or call its attach(trainer) too")
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         things = {"model": trainer.model, "optimizer": optimizer, "scheduler": trainer.lr_scheduler}
         things |= {"scaler": trainer.accelerator.scaler, "trainer": self._state, "rng": self._generators}
-        core, found, self._found = self.checkpoints._core, self._found, None
-        run(core._fill(core._admit(things), found))
+        restoration.finish(things)
         for name, value in self._state.get("tallies", {}).items():
             held: Any = getattr(trainer, name, None)
             setattr(trainer, name, held.fill_(value) if hasattr(held, "fill_") else value)

@@ -5,6 +5,6 @@ stores what has changed (`packing`, `depot`), keeps the `series` of keys, feeds 
 `ending`. `reading` finds a sound checkpoint, whose `files` give each rank its `sharding` of the arrays.
 """
 
-from .handle import Checkpoints, Options
+from .handle import Checkpoints, Options, Restoration
 
-__all__ = ["Checkpoints", "Options"]
+__all__ = ["Checkpoints", "Options", "Restoration"]

@@ -103,8 +103,7 @@ class Depot:
             *([{"key": absent, "version": 0}] if absent else []),
         ]
         try:
-            key = run(self._session.fresh_key(self._fence))
-            run(self._session.propose(self._fence, key, {"reads": reads, "writes": writes}))
+            run(self._session.propose(self._fence, None, {"reads": reads, "writes": writes}))
         except Conflict as error:
             if absent is None or (error.decision or {}).get("key") != absent:
                 raise Displaced("the checkpoint's blobs were freed while it was being stored") from None
@@ -175,7 +174,8 @@ def collect(session: Session, prefix: str, fence: str | None) -> None:
     async def delete_some(series: Series) -> None:
         for step in sorted(series.unused())[:1]:
             _, entries = await session.snapshot(_prefix_of(prefix, step), DELETES_MAX, keys_only=True)
-            series._writes |= {entry["key"]: {"key": entry["key"], "delete": True} for entry in entries}
+            for entry in entries:
+                series.delete_outside(entry["key"])
             if len(entries) < DELETES_MAX:
                 del series.held[step]
                 series.write(f"held/{step:020}", None)

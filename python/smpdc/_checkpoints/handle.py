@@ -370,6 +370,21 @@ class Checkpoints:
         return copies, layouts
 
 
+class Restoration:
+    """`Checkpoints.restore` in two blocking halves, for a trainer that makes its objects after it sees the checkpoint."""
+
+    def __init__(self, checkpoints: Checkpoints, parts: list[str]) -> None:
+        self._checkpoints = checkpoints
+        self.found = run(checkpoints._join(parts, None))
+
+    def finish(self, things: dict[str, object], *, load: bool = True) -> None:
+        """Makes `things` what is saved from now on. Without `load`, the trainer fills them itself."""
+        found, self.found = self.found, None
+        if found is not None and not load:
+            found.snapshot.close()
+        run(self._checkpoints._fill(self._checkpoints._admit(things), found if load else None))
+
+
 def _numbers(metrics: Mapping[str, float] | None) -> Fields:
     numbers = {
         text("a metric's name", name): float(getattr(it, "detach", lambda it=it: it)())

@@ -58,7 +58,7 @@ class Mirror:
 
     def _remember(self, identities: set[str]) -> None:
         write = {"key": self._key, "value": encode(sorted(identities))}
-        run(self._session.propose(self.fence, run(self._session.fresh_key(self.fence)), {"writes": [write]}))
+        run(self._session.propose(self.fence, None, {"writes": [write]}))
 
     def _ahead(self, series: Series, indexes: dict[int, Fields]) -> list[int]:
         had, latest = self._had(), max(series.saved, default=-1)

@@ -98,9 +98,7 @@ class Series:
             proposal = {"ranges": [guard], "writes": list(series._writes.values())}
             try:
                 if series._writes:
-                    series.index = (
-                        await session.propose(fence, await session.fresh_key(fence), proposal)
-                    ).index
+                    series.index = (await session.propose(fence, None, proposal)).index
                 return series
             except Conflict as error:
                 await backoff.after_conflict(error)
@@ -162,6 +160,10 @@ class Series:
     def write(self, key: str, value: object) -> None:
         key = self._prefix + key
         self._writes[key] = {"key": key, "delete": True} if value is None else {"key": key, "value": value}
+
+    def delete_outside(self, key: str) -> None:
+        """A key beside the series, by its whole name, in the same commit."""
+        self._writes[key] = {"key": key, "delete": True}
 
     def put(self, place: str, step: int, shards: dict[int, Shard]) -> None:
         self._places[place].setdefault(step, {}).update(shards)

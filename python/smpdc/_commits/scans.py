@@ -27,6 +27,6 @@ async def delete_prefix(session: Session, fence: str | None, prefix: str) -> int
     prefix, count, after = unreserved("a prefix", prefix), 0, None
     while entries := await scan(session, prefix, DELETES_MAX, after, reverse=False, keys_only=True):
         writes = [{"key": entry["key"], "delete": True} for entry in entries]
-        await session.propose(fence, await session.fresh_key(fence), {"writes": writes})
+        await session.propose(fence, None, {"writes": writes})
         count, after = count + len(entries), entries[-1]["key"]
     return count

@@ -117,11 +117,8 @@ class Thread:
         self.retrying(attempt)
 
     def _commit(self, writes: list[Fields], reads: dict[str, int]) -> int:
-        session, fence = self._session, self._fence()
         guards = [{"key": key, "version": version} for key, version in reads.items()]
-        return run(
-            session.propose(fence, run(session.fresh_key(fence)), {"writes": writes, "reads": guards})
-        ).index
+        return run(self._session.propose(self._fence(), None, {"writes": writes, "reads": guards})).index
 
     def collect(self, choose: Callable[[], tuple[list[str], list[Tree]]]) -> None:
         """`choose` gives the records to delete, in order, and the trees of all the others. Unused pieces go too."""

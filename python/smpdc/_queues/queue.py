@@ -52,8 +52,10 @@ class Queue:
         check_seconds(keep=keep)
         session, fence = self._session, self._fence()
         effect = effect_fields(0, self._name, payload, "job", policy, order, None, delay, priority)
-        key = await session.fresh_key(fence) if key is None else await admit(session, fence, key)
-        done = await session.propose(fence, key, {"effects": [{**effect, "keep_ms": milliseconds(keep)}]})
+        admitted = None if key is None else await admit(session, fence, key)
+        done = await session.propose(
+            fence, admitted, {"effects": [{**effect, "keep_ms": milliseconds(keep)}]}
+        )
         return done.effect_keys["job"]
 
     async def work(

@@ -55,8 +55,7 @@ class Batcher:
                 await runtime.wait_for(earlier.ended)
             self._close(own)
             with suppress(Error):
-                key = await self._session.fresh_key(fence)
-                await self._session.propose(fence, key, {"reads": own.reads, "writes": spelt(own.writes)})
+                await self._session.propose(fence, None, {"reads": own.reads, "writes": spelt(own.writes)})
                 own.is_committed = True
             return own.is_committed
         finally:

@@ -183,7 +183,7 @@ class Change:
                 "settles": self.settles,
             }
             try:
-                done = await session.propose(self.fence, key or await session.fresh_key(self.fence), proposal)
+                done = await session.propose(self.fence, key, proposal)
                 break
             except (ResourceDenied, Rejected) as error:
                 # A restart takes a blob that no commit has named yet.

@@ -227,7 +227,9 @@ class Session:
         fence: str = (await reply.get())["fence"]
         return fence
 
-    async def propose(self, fence: str | None, key: CommitKey, proposal: Fields) -> Receipt:
+    async def propose(self, fence: str | None, key: CommitKey | None, proposal: Fields) -> Receipt:
+        """With no `key`, it commits under a fresh one."""
+        key = await self.fresh_key(fence) if key is None else key
         proposal.update(key_fields(key), domain=self.domain, fence=fence)
         roleless = () if fence else ((self, proposal),)
         decision, was_resent = await self.decide(key, "commit.propose", proposal, roleless)
