@@ -6,13 +6,14 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from conftest import eventually, fork
+from conftest import beside, eventually, fork
 
 import smpdc
 import smpdc.aio
@@ -108,6 +109,24 @@ def test_a_newcomer_waits_for_the_store_without_blocking_its_event_loop(state):
             return await d.get("n")
 
     assert asyncio.run(main()) == 1
+
+
+def test_a_newcomer_that_a_daemon_hangs_up_on_starts_the_next(state):
+    with smpdc.open("test", data=state) as d:
+        d.commit("a", put={"n": 7})
+        end(pid_of(d), signal.SIGTERM)
+
+    def meets_a_stopping_daemon(newcomer):
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind("state/smpdc.sock")
+            listener.listen()
+            with beside(newcomer) as outcome, listener.accept()[0]:
+                listener.close()
+        return outcome.result()
+
+    with meets_a_stopping_daemon(lambda: smpdc.open("test", data=state, patience=0)) as d:
+        end(d.call("daemon.status")["pid"], signal.SIGTERM)
+    assert "7" in meets_a_stopping_daemon(lambda: command("get", "test", "n", "--data", "state"))
 
 
 def test_every_spelling_of_an_odd_path_is_one_store(state):
