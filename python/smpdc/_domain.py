@@ -36,7 +36,7 @@ from ._values import check_positive, commit_key, convert, decode, encode, entry,
 T = TypeVar("T")
 Durability = Literal["volatile", "process_recoverable", "crash_durable", "replicated_durable"]
 Isolation = Literal["serializable", "snapshot", "per_key", "local_atomic", "linearizable"]
-Capability = Literal["compute", "reconcile", "propose", "commit", "deliver"]
+Capability = Literal["compute", "reconcile", "propose", "commit", "deliver", "inspect"]
 KeyStatus = Literal["committed", "aborted", "absent", "expired"]
 
 

@@ -170,7 +170,7 @@ def from_reply(error: dict[str, Any]) -> Error:
 def from_decision(key: CommitKey, decision: dict[str, Any]) -> Error:
     status = decision["status"]
     if status == "invalid_scope":
-        return Denied(f"{decision['reason']}; ask the domain's creator to grant it")
+        return Denied(decision["reason"])
     kind, advice = _REFUSALS.get(status, (NotCommitted, status))
     if status == "rejected" and decision["reason"] in ("ancestor", "cancelled", "timeout"):
         kind, advice = Conflict, f"its branch has ended; {_RECOMPUTE}"

@@ -1,18 +1,18 @@
 //! A backup's bytes: a stream of items with chained checksums, so that it can go through a pipe.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, Cursor, ErrorKind, Read, Write};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use protocol::{BlobDigest, Durability, Text};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use smpdc_core::{DomainSettings, DurableState, Marks, RunFile};
+use smpdc_core::{DomainSettings, DurableState, EpochName, Marks, RunFile};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 const MAGIC: [u8; 8] = *b"SMPDCbak";
 const VERSION: u32 = 2;
 /// Far above a chunk of an image. A damaged length must not take all memory.
-const ITEM_BYTES_MAX: u32 = 128 << 20;
+pub const ITEM_BYTES_MAX: u32 = 128 << 20;
 
 /// The order is a head; for each domain its heading, its image, its runs and its blobs; and the end.
 #[derive(Serialize, Deserialize)]
@@ -22,6 +22,10 @@ pub enum Item {
     Domain(Box<DomainSettings>, DomainSummary),
     /// A chunk of a checkpoint. An empty one ends the image.
     Image(ByteBuf),
+    /// A backup of one domain has these in place of each run, before the image's end: the run's first block, and then
+    /// each of its blocks of decisions.
+    Epochs(ByteBuf),
+    Decisions(ByteBuf),
     Run(RunFile),
     Blob(BlobDigest),
     /// An empty one ends the run or the blob.
@@ -99,13 +103,15 @@ pub struct Reader<R> {
     input: R,
     checksum: u64,
     body: Vec<u8>,
+    pub item_bytes_max: u32,
     /// Of what has been read.
     pub summary: Summary,
 }
 
 impl<R: Read> Reader<R> {
-    pub fn start(input: R) -> Result<(Self, Head)> {
-        let mut reader = Self { input, checksum: 0, body: Vec::new(), summary: Summary::default() };
+    pub fn start(input: R, item_bytes_max: u32) -> Result<(Self, Head)> {
+        let mut reader =
+            Self { input, checksum: 0, body: Vec::new(), item_bytes_max, summary: Summary::default() };
         ensure!(reader.take_array()? == MAGIC, "it is no smpdc backup; if it is compressed, pipe it in");
         let version = u32::from_le_bytes(reader.take_array()?);
         ensure!(
@@ -121,7 +127,11 @@ impl<R: Read> Reader<R> {
         let offset = self.summary.bytes;
         let length = u32::from_le_bytes(self.take_array()?);
         let checksum = u64::from_le_bytes(self.take_array()?);
-        ensure!(length <= ITEM_BYTES_MAX, "it is damaged at offset {offset}: the length is wrong");
+        let max = self.item_bytes_max;
+        ensure!(
+            length <= max,
+            "it is damaged at offset {offset}: the length is {length}, and cannot be over {max}"
+        );
         self.take(length as usize)?;
         self.checksum = xxh3_64_with_seed(&self.body, self.checksum);
         ensure!(self.checksum == checksum, "it is damaged at offset {offset}: the checksum is wrong");
@@ -137,6 +147,11 @@ impl<R: Read> Reader<R> {
             _ => {}
         }
         Ok(item)
+    }
+
+    /// The bytes of the run or blob that has just been announced.
+    pub fn content(&mut self) -> Content<'_, R> {
+        Content { reader: self, chunk: Cursor::default(), has_ended: false }
     }
 
     pub fn out_of_order(&self) -> anyhow::Error {
@@ -159,4 +174,26 @@ impl<R: Read> Reader<R> {
         self.take(BYTES)?;
         Ok(*self.body.first_chunk().expect("that many were taken"))
     }
+}
+
+pub struct Content<'a, R> {
+    reader: &'a mut Reader<R>,
+    chunk: Cursor<Vec<u8>>,
+    has_ended: bool,
+}
+
+impl<R: Read> Read for Content<'_, R> {
+    fn read(&mut self, output: &mut [u8]) -> io::Result<usize> {
+        if !self.has_ended && self.chunk.position() == self.chunk.get_ref().len() as u64 {
+            let Item::Content(chunk) = self.reader.next().map_err(io::Error::other)? else {
+                return Err(io::Error::other(self.reader.out_of_order()));
+            };
+            (self.has_ended, self.chunk) = (chunk.is_empty(), Cursor::new(chunk.into_vec()));
+        }
+        self.chunk.read(output)
+    }
+}
+
+pub fn decode_epochs(block: &[u8]) -> Result<Vec<EpochName>> {
+    rmp_serde::from_slice(block).context("a run's epochs are unreadable")
 }

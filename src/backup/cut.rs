@@ -10,7 +10,7 @@ use host::buffers::BlobDirectory;
 use protocol::{BlobDigest, FullName};
 use serde_bytes::ByteBuf;
 use smpdc_core::{BlobFile, Domain, DomainSettings, Image, Marks, RunFile};
-use store::{FileSystem, RunFiles};
+use store::{FileSystem, RunBlocks, RunFiles};
 
 use crate::archive::{DomainSummary, Head, Item, Writer};
 use crate::replicated::{ReplicatedCut, Sources};
@@ -24,6 +24,27 @@ pub struct Cut {
     pub marks: Marks,
     pub domains: Vec<DomainCut>,
     pub missing: Vec<String>,
+    pub audience: Audience,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Audience {
+    /// The backup is of the whole store, as it is.
+    #[default]
+    Store,
+    /// It is of one domain, and holds no secret of the daemon's.
+    Domain { is_administrator: bool },
+}
+
+impl Audience {
+    fn show(self, settings: DomainSettings, image: Image) -> (DomainSettings, Image) {
+        match self {
+            Self::Store => (settings, image),
+            Self::Domain { is_administrator } => {
+                (settings.for_creator(is_administrator), image.for_creator())
+            }
+        }
+    }
 }
 
 pub struct DomainCut {
@@ -54,20 +75,39 @@ impl DomainCut {
         self.image.index
     }
 
-    fn write(self, named: BTreeSet<BlobDigest>, output: &mut Writer<impl Write>) -> io::Result<()> {
+    fn write(
+        self,
+        named: BTreeSet<BlobDigest>,
+        audience: Audience,
+        output: &mut Writer<impl Write>,
+    ) -> io::Result<()> {
         let Self { settings, summary, image, files, directory, runs, hold } = self;
         let _hold = (!named.is_empty() || !image.runs.is_empty()).then_some(hold);
         let name = settings.full_name();
-        write_image(settings, DomainSummary { blobs: named.len() as u64, ..summary }, &image, output)?;
         let held = image.runs.clone();
-        drop(image);
+        write_image(
+            audience.show(settings, image),
+            DomainSummary { blobs: named.len() as u64, ..summary },
+            output,
+        )?;
+        if audience == Audience::Store {
+            output.write(&Item::Image(ByteBuf::new()))?;
+        }
         for run in held {
+            let copied = match audience {
+                Audience::Store => copy_run(&runs, run.file, output)?.map_err(Into::into),
+                // A run's checksums come from the domain's identity.
+                Audience::Domain { .. } => copy_decisions(&runs, run.file, output)?,
+            };
             // Without it, a restored domain would take decided keys for new ones.
-            if let Err(cause) = copy_run(&runs, run.file, output)? {
+            if let Err(cause) = copied {
                 let cause = format!("the decisions of domain {name} cannot be read: {cause}");
                 output.write(&Item::Failed(cause.clone()))?;
                 return Err(io::Error::other(cause));
             }
+        }
+        if audience != Audience::Store {
+            output.write(&Item::Image(ByteBuf::new()))?;
         }
         let files: BTreeMap<_, _> = files.into_iter().map(|file| (file.digest, file)).collect();
         for digest in named {
@@ -87,7 +127,7 @@ impl DomainCut {
 
 impl Cut {
     pub fn write(self, sources: Sources, output: impl Write) -> io::Result<()> {
-        let Self { time_ms, marks, domains, missing } = self;
+        let Self { time_ms, marks, domains, missing, audience } = self;
         let replicated = ReplicatedCut::take(sources);
         let (named, sizes): (Vec<_>, Vec<_>) = domains.iter().map(|domain| domain.image.survey()).unzip();
         let mut output = Writer::start(output)?;
@@ -98,12 +138,21 @@ impl Cut {
         for durable in replicated.load() {
             match durable {
                 Ok(it) => {
-                    write_image(it.settings().clone(), DomainSummary::of(&it), &it.image(), &mut output)?
+                    write_image(
+                        audience.show(it.settings().clone(), it.image()),
+                        DomainSummary::of(&it),
+                        &mut output,
+                    )?;
+                    output.write(&Item::Image(ByteBuf::new()))?;
                 }
+                Err(what) if audience != Audience::Store => return output.write(&Item::Failed(what)),
                 Err(what) => output.write(&Item::Missing(what))?,
             }
         }
-        domains.into_iter().zip(named).try_for_each(|(domain, named)| domain.write(named, &mut output))?;
+        domains
+            .into_iter()
+            .zip(named)
+            .try_for_each(|(domain, named)| domain.write(named, audience, &mut output))?;
         output.write(&Item::End)
     }
 
@@ -113,15 +162,34 @@ impl Cut {
     }
 }
 
+/// Without the item that ends it.
 fn write_image(
-    settings: DomainSettings,
+    (settings, image): (DomainSettings, Image),
     summary: DomainSummary,
-    image: &Image,
     output: &mut Writer<impl Write>,
 ) -> io::Result<()> {
     output.write(&Item::Domain(settings.into(), summary))?;
-    image.encode(CHUNK_BYTES, |chunk| output.write(&Item::Image(ByteBuf::from(chunk))))?;
-    output.write(&Item::Image(ByteBuf::new()))
+    image.encode(CHUNK_BYTES, |chunk| output.write(&Item::Image(ByteBuf::from(chunk))))
+}
+
+/// The inner error is the run's.
+fn copy_decisions(
+    runs: &RunFiles,
+    run: RunFile,
+    output: &mut Writer<impl Write>,
+) -> io::Result<anyhow::Result<()>> {
+    let start = || anyhow::Ok(RunBlocks::start(run, runs.content(run)?)?);
+    let (mut blocks, mut item): (_, fn(ByteBuf) -> Item) = match start() {
+        Ok(blocks) => (blocks, Item::Epochs),
+        Err(cause) => return Ok(Err(cause)),
+    };
+    loop {
+        match blocks.next(u32::MAX) {
+            Ok(Some(block)) => output.write(&item(block.into()))?,
+            end => return Ok(end.map(drop).map_err(Into::into)),
+        }
+        item = Item::Decisions;
+    }
 }
 
 /// The inner error is the run's.

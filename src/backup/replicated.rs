@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use protocol::FullName;
 use replica::{Cluster, Error, Export};
 use smpdc_core::{DomainSettings, DurableState, Marks};
 use store::ReplicaFiles;
@@ -12,6 +13,8 @@ pub struct Sources {
     pub files: ReplicaFiles,
     /// Those that the daemon knows of.
     pub known: Vec<DomainSettings>,
+    /// Leaves out all but this one.
+    pub only: Option<FullName>,
 }
 
 pub(super) struct ReplicatedCut {
@@ -19,20 +22,23 @@ pub(super) struct ReplicatedCut {
     files: ReplicaFiles,
     /// Those that the daemon knows of, and that `export` lacks. Each with whether it is staged in the store.
     others: Vec<(DomainSettings, bool)>,
+    only: Option<FullName>,
 }
 
 impl ReplicatedCut {
-    pub fn take(Sources { cluster, files, known }: Sources) -> Self {
+    pub fn take(Sources { cluster, files, mut known, only }: Sources) -> Self {
+        known.retain(|it| only.as_ref().is_none_or(|only| it.full_name() == *only));
+        let cluster = cluster.filter(|_| only.is_none() || !known.is_empty());
         // First, so that one which moves into etcd meanwhile is in either.
         let mut others: Vec<_> = known.iter().map(|it| (it.clone(), files.is_staged(it))).collect();
         let export = cluster.map(|cluster| cluster.export());
         if let Some(Ok(export)) = &export {
             others.retain(|(known, is_staged)| {
-                let is_deleted = !is_staged && export.is_in_use();
+                let is_deleted = !is_staged && export.is_in_use() && only.is_none();
                 !is_deleted && !export.domains().any(|living| living.full_name() == known.full_name())
             });
         }
-        Self { export, files, others }
+        Self { export, files, others, only }
     }
 
     pub fn marks(&self) -> Marks {
@@ -49,13 +55,16 @@ impl ReplicatedCut {
             None => Error::Local("it lives in etcd, and the daemon's config has no `[replication]`".into()),
             Some(export) => export.as_ref().err().cloned().unwrap_or(Error::Gone),
         };
-        let is_unlisted =
-            matches!(self.export, Some(Err(_))) && self.others.iter().all(|(_, is_staged)| *is_staged);
+        let is_unlisted = matches!(self.export, Some(Err(_)))
+            && self.only.is_none()
+            && self.others.iter().all(|(_, is_staged)| *is_staged);
         let unlisted = is_unlisted.then(|| Err(format!("whatever replicated domains etcd has: {absence}")));
         let living = self
             .exported()
             .into_iter()
-            .flat_map(|it| it.domains().map(|settings| (settings, it.load(settings))));
+            .flat_map(|it| it.domains().map(move |settings| (it, settings)))
+            .filter(|(_, settings)| self.only.as_ref().is_none_or(|only| settings.full_name() == *only))
+            .map(|(it, settings)| (settings, it.load(settings)));
         let others = self.others.iter().map(move |(settings, is_staged)| {
             (
                 settings,

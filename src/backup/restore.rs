@@ -1,7 +1,7 @@
 //! Reads a backup, to check it or to make a store of it.
 
 use std::collections::BTreeSet;
-use std::io::{self, Cursor, Read};
+use std::io::Read;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -9,12 +9,12 @@ use anyhow::{Context, Result, bail, ensure};
 use protocol::Durability;
 use smpdc_core::DurableState;
 
-use crate::archive::{Item, Reader, Summary};
+use crate::archive::{ITEM_BYTES_MAX, Item, Reader, Summary, decode_epochs};
 use crate::successor::Successor;
 
 /// Checks that it is whole and unchanged. `expect` is told about how long it is.
 pub fn inspect(input: impl Read, expect: impl FnOnce(u64)) -> Result<Summary> {
-    let (mut reader, head) = Reader::start(input)?;
+    let (mut reader, head) = Reader::start(input, ITEM_BYTES_MAX)?;
     expect(head.bytes);
     while !matches!(reader.next()?, Item::End) {}
     Ok(reader.summary)
@@ -28,7 +28,7 @@ pub fn restore(
     data: &Path,
     makes_local: bool,
 ) -> Result<Summary> {
-    let (mut reader, head) = Reader::start(input)?;
+    let (mut reader, head) = Reader::start(input, ITEM_BYTES_MAX)?;
     expect(head.bytes);
     let age = SystemTime::UNIX_EPOCH.elapsed()?.saturating_sub(Duration::from_millis(head.time_ms));
     let (mut successor, mut blobs) = (Successor::begin(data, head.marks, age)?, None);
@@ -51,10 +51,10 @@ pub fn restore(
                 blobs = Some(successor.add(read_image(&mut reader, DurableState::new(*settings))?)?);
             }
             (Item::Run(run), Some(_)) => {
-                successor.add_run(run, Content { reader: &mut reader, chunk: Cursor::default() })?;
+                successor.add_run(run, reader.content())?;
             }
             (Item::Blob(digest), Some(blobs)) => {
-                let content = Content { reader: &mut reader, chunk: Cursor::default() };
+                let content = reader.content();
                 let is_sound = blobs.import(digest, content).with_context(|| format!("at blob {digest}"))?;
                 if !is_sound && !matches!(reader.next()?, Item::Missing(_)) {
                     bail!("blob {digest} does not match its digest");
@@ -68,29 +68,14 @@ pub fn restore(
 }
 
 fn read_image(reader: &mut Reader<impl Read>, mut durable: DurableState) -> Result<DurableState> {
+    let mut epochs = Vec::new();
     loop {
         match reader.next()? {
             Item::Image(chunk) if chunk.is_empty() => return Ok(durable),
             Item::Image(chunk) => durable.restore(&chunk)?,
+            Item::Epochs(block) => epochs = decode_epochs(&block)?,
+            Item::Decisions(block) => durable.ledger_mut().salvage(&epochs, &block)?,
             _ => return Err(reader.out_of_order()),
         }
-    }
-}
-
-/// The bytes of one run or blob. It must not be read past its end.
-struct Content<'a, R> {
-    reader: &'a mut Reader<R>,
-    chunk: Cursor<Vec<u8>>,
-}
-
-impl<R: Read> Read for Content<'_, R> {
-    fn read(&mut self, output: &mut [u8]) -> io::Result<usize> {
-        if self.chunk.position() == self.chunk.get_ref().len() as u64 {
-            let Item::Content(chunk) = self.reader.next().map_err(io::Error::other)? else {
-                return Err(io::Error::other(self.reader.out_of_order()));
-            };
-            self.chunk = Cursor::new(chunk.into_vec());
-        }
-        self.chunk.read(output)
     }
 }

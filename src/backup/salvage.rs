@@ -35,7 +35,8 @@ pub struct SalvagedDomain {
 }
 
 /// Only reads `data`. With `keeps_parts`, no domain goes back for the sake of a partner that has lost a commit.
-pub fn salvage(data: &Path, into: &Path, keeps_parts: bool) -> Result<Salvaged> {
+/// `progress` is told what it starts to do.
+pub fn salvage(data: &Path, into: &Path, keeps_parts: bool, progress: impl Fn(String)) -> Result<Salvaged> {
     let _lock = Lock::shared(data)?;
     let DamagedStore { floors: mut marks, damaged_domains, replicated, mut lost } =
         Store::damaged_domains(Arc::new(FileSystem), data)?;
@@ -46,7 +47,14 @@ pub fn salvage(data: &Path, into: &Path, keeps_parts: bool) -> Result<Salvaged> 
         "{into:?} is inside the store that is salvaged"
     );
 
-    let mut remains: Vec<_> = damaged_domains.iter().map(|damaged| damaged.search(u64::MAX)).collect();
+    let each = |doing: &'static str| {
+        let (progress, count) = (&progress, damaged_domains.len());
+        (1..).zip(&damaged_domains).map(move |(number, damaged)| {
+            progress(format!("{doing} domain {number} of {count}"));
+            damaged
+        })
+    };
+    let mut remains: Vec<_> = each("searching").map(|damaged| damaged.search(u64::MAX)).collect();
     remains.iter().for_each(|remains| marks.raise(remains.durable.marks()));
     marks.raise(Marks { index: 0, generation: host::flows::salvage(data, &mut lost) });
     if !keeps_parts {
@@ -56,7 +64,7 @@ pub fn salvage(data: &Path, into: &Path, keeps_parts: bool) -> Result<Salvaged> 
 
     let mut successor = Successor::begin(into, marks, Duration::ZERO)?;
     let copy = |(damaged, remains)| copy_domain(damaged, remains, &mut successor);
-    let domains = damaged_domains.iter().zip(remains).map(copy).collect::<Result<_>>()?;
+    let domains = each("copying").zip(remains).map(copy).collect::<Result<_>>()?;
     successor.finish()?;
     Ok(Salvaged { domains, replicated, lost })
 }

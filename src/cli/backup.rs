@@ -11,26 +11,34 @@ use anyhow::{Context, Result, ensure};
 use backup::{DomainSummary, Salvaged, SalvagedDomain, Summary};
 use itertools::Itertools;
 use nix::unistd::{geteuid, setgid, setuid};
-use protocol::{DaemonBackup, Text};
+use protocol::{DaemonBackup, DomainBackup, DomainRestore, Text};
 
 use crate::global::Global;
 use crate::output;
+use crate::restore_domain::{self, CONSEQUENCES};
 
 /// `--json` lists them all.
 const LOST_COMMITS_SHOWN: usize = 20;
-const CONSEQUENCES: &str = "Every fence is dead, so owners must acquire their roles again. Unsettled effects count as \
-                            possibly delivered.";
 
 #[derive(clap::Args)]
 pub struct Backup {
     /// The new file, or - for standard output
     file: PathBuf,
+    /// Save only this domain, which any user may do with their own
+    #[arg(long)]
+    domain: Option<Text>,
 }
 
 #[derive(clap::Args)]
 pub struct Restore {
     /// The backup, or - for standard input
     file: PathBuf,
+    /// Bring only this domain back, into the running daemon
+    #[arg(long, conflicts_with = "check")]
+    domain: Option<Text>,
+    /// Give that domain another name
+    #[arg(long = "as", value_name = "NEW", requires = "domain")]
+    new_name: Option<Text>,
     /// Only check the backup, and say what it holds
     #[arg(long)]
     check: bool,
@@ -49,22 +57,24 @@ pub struct Salvage {
     keep_parts: bool,
 }
 
-pub fn backup(Backup { file }: Backup, global: &Global) -> Result<()> {
+pub fn backup(Backup { file, domain }: Backup, global: &Global) -> Result<()> {
     let summary = if file == Path::new("-") {
         ensure!(!io::stdout().is_terminal(), "a backup is not text; name a file, or redirect the output");
-        fetch(global, &File::from(io::stdout().as_fd().try_clone_to_owned()?))?
+        fetch(global, domain, &File::from(io::stdout().as_fd().try_clone_to_owned()?))?
     } else {
-        ensure!(!file.exists(), "{file:?} exists, and a backup never replaces a file");
+        ensure!(!file.exists(), "{file:?} exists, and a backup never replaces a file; name a new one");
         let path = std::path::absolute(&file)?;
         let directory = path.parent().context("name a file")?;
         // Not hidden, since an interrupted backup leaves it behind.
         let draft =
             tempfile::Builder::new().prefix("smpdc-backup-").suffix(".partial").tempfile_in(directory);
         let draft = draft.with_context(|| format!("cannot make a file in {directory:?}"))?;
-        let summary = fetch(global, draft.as_file())?;
+        let summary = fetch(global, domain, draft.as_file())?;
+        let flushing = output::spinner("flushing");
         draft.as_file().sync_all().with_context(|| format!("cannot flush {file:?}"))?;
         draft.persist_noclobber(&path).with_context(|| format!("cannot make {file:?}"))?;
         File::open(directory)?.sync_all()?;
+        drop(flushing);
         output::show(global, &summary, || describe(&summary))?;
         summary
     };
@@ -76,8 +86,11 @@ pub fn backup(Backup { file }: Backup, global: &Global) -> Result<()> {
     Ok(())
 }
 
-fn fetch(global: &Global, file: &File) -> Result<Summary> {
-    let (_, stream) = global.client()?.call_for_descriptor(DaemonBackup {})?;
+fn fetch(global: &Global, domain: Option<Text>, file: &File) -> Result<Summary> {
+    let (_, stream) = match domain {
+        Some(domain) => global.client()?.call_for_descriptor(DomainBackup { domain })?,
+        None => global.client()?.call_for_descriptor(DaemonBackup {})?,
+    };
     let (input, bar) =
         (BufReader::with_capacity(1 << 20, Tee(File::from(stream?), file)), output::progress_bar());
     backup::inspect(bar.wrap_read(input), |bytes| bar.set_length(bytes)).context("the backup failed")
@@ -94,14 +107,20 @@ impl Read for Tee<'_> {
     }
 }
 
-pub fn restore(Restore { file, check, local }: Restore, global: &Global) -> Result<()> {
-    let input: Box<dyn Read> = if file == Path::new("-") {
-        Box::new(io::stdin())
+pub fn restore(Restore { file, domain, new_name, check, local }: Restore, global: &Global) -> Result<()> {
+    let input = if file == Path::new("-") {
+        ensure!(!io::stdin().is_terminal(), "a backup is not typed; name a file, or pipe one in");
+        File::from(io::stdin().as_fd().try_clone_to_owned()?)
     } else {
-        Box::new(BufReader::new(File::open(&file).with_context(|| format!("cannot open {file:?}"))?))
+        File::open(&file).with_context(|| format!("cannot open {file:?}"))?
     };
+    if let Some(from) = domain {
+        let request = DomainRestore { domain: new_name.unwrap_or(from.clone()), from: Some(from), local };
+        return restore_domain::run(input, request, global)
+            .with_context(|| format!("cannot restore {file:?}"));
+    }
     let bar = output::progress_bar();
-    let (input, expect) = (bar.wrap_read(input), |bytes| bar.set_length(bytes));
+    let (input, expect) = (bar.wrap_read(BufReader::new(input)), |bytes| bar.set_length(bytes));
     if check {
         let summary = backup::inspect(input, expect).with_context(|| format!("{file:?} is no good"))?;
         bar.finish_and_clear();
@@ -133,7 +152,9 @@ pub fn restore(Restore { file, check, local }: Restore, global: &Global) -> Resu
 
 pub fn salvage(Salvage { into, keep_parts }: Salvage, global: &Global) -> Result<()> {
     become_owner_of(&into)?;
-    let salvaged = backup::salvage(&global.store()?, &into, keep_parts)?;
+    let spinner = output::spinner("");
+    let salvaged = backup::salvage(&global.store()?, &into, keep_parts, |doing| spinner.set_message(doing))?;
+    drop(spinner);
     output::show(global, &salvaged, || {
         let Salvaged { domains, replicated, lost } = &salvaged;
         let losses = lost.iter().map(|what| format!("Lost: {}\n", escaped(what)));

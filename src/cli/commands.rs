@@ -1,13 +1,14 @@
 //! The list of commands.
 
+use std::panic;
 use std::path::PathBuf;
 use std::process::{self, ExitCode};
-use std::{io, panic};
 
 use clap::{CommandFactory, Parser};
 
 use crate::folder::{self, Folder};
 use crate::global::Global;
+use crate::{advice, domain, grants};
 use crate::{
     backup, call, card, checkpoints, commit, config, delete, deliver, doctor, effects, flow, get, jobs, lab,
     lead, log,
@@ -30,21 +31,29 @@ enum Command {
     Serve(serve::Args),
     /// Check a stopped store, changing nothing
     Verify,
-    /// Save every domain and its blobs as of one instant, while the daemon serves
+    /// Save one domain, or all as of one instant, with the blobs, while the daemon serves
     Backup(backup::Backup),
-    /// Check a backup, and make a new store of it
+    /// Bring one domain of a backup into the running daemon, or make a new store of it all
     Restore(backup::Restore),
     /// Copy what is provably good out of a damaged store, and list what is lost
     Salvage(backup::Salvage),
     /// Show the daemon and its domains, or one domain with its owners and counters
     Status(status::Args),
+    /// Create, list and delete domains
+    Domain(domain::Args),
+    /// Let another user read, write or work in a domain
+    Grant(grants::Grant),
+    /// Take a user's grant away, or part of it
+    Revoke(grants::Revoke),
+    /// Show who may do what in a domain
+    Grants(grants::List),
     /// Commit writes under a key, exactly once however often the command is run
     Commit(Box<commit::Args>),
     /// Read committed keys
     Get(get::Args),
     /// Delete every key under a prefix
     Delete(delete::Args),
-    /// List the decisions that are still in a domain's log, oldest first
+    /// List the decisions and grants that are still in a domain's log, oldest first
     Log(log::Args),
     /// Make this daemon the leader of a replicated domain, whoever leads it now
     Lead(lead::Args),
@@ -97,7 +106,7 @@ enum Command {
     Card(Box<card::Args>),
     /// Show a machine's packages, NUMA nodes, caches, cores, GPUs and disks
     Topology(topology::Args),
-    /// Show how much of each quota you use
+    /// Show how much of each quota you use, or everybody does
     Quota(quota::Args),
     /// Print the running daemon's settings, defaults included
     Config(config::Args),
@@ -124,6 +133,10 @@ pub fn main() -> ExitCode {
         Command::Restore(args) => backup::restore(args, &global),
         Command::Salvage(args) => backup::salvage(args, &global),
         Command::Status(args) => status::run(args, &global),
+        Command::Domain(args) => domain::run(args, &global),
+        Command::Grant(args) => grants::grant(args, &global),
+        Command::Revoke(args) => grants::revoke(args, &global),
+        Command::Grants(args) => grants::list(args, &global),
         Command::Commit(args) => commit::run(*args, &global),
         Command::Get(args) => get::run(args, &global),
         Command::Delete(args) => delete::run(args, &global),
@@ -165,17 +178,8 @@ pub fn exit_code(outcome: anyhow::Result<()>) -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("smpdc: {error:#}");
-            if error.chain().filter_map(|cause| cause.downcast_ref()).any(store::Error::is_damage) {
-                eprintln!(
-                    "smpdc: `smpdc salvage` saves what is still good, and `smpdc restore` reads a backup"
-                );
-            }
-            if let Some(client::Error::Unreachable { kind: io::ErrorKind::NotFound, .. }) =
-                error.downcast_ref()
-            {
-                eprintln!(
-                    "smpdc: for a store in a folder, such as Python's data=\"./state\", give --data DIR"
-                );
+            if let Some(advice) = advice::after(&error) {
+                eprintln!("smpdc: {advice}");
             }
             ExitCode::FAILURE
         }

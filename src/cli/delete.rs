@@ -14,6 +14,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args, global: &Global) -> Result<()> {
-    let count = global.owner(&args.domain)?.delete_prefix(&args.prefix)?;
+    let (owner, counter) = (global.owner(&args.domain)?, output::counter("keys deleted"));
+    let count = owner.delete_prefix_with(&args.prefix, || counter.inc(1))?;
+    drop(counter);
     output::show(global, &serde_json::json!({"deleted": count}), || format!("deleted {count}\n"))
 }

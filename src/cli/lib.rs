@@ -1,5 +1,6 @@
 //! The command line: one file a command, and presentation only.
 
+mod advice;
 mod arguments;
 mod backup;
 mod call;
@@ -11,11 +12,13 @@ mod config;
 mod delete;
 mod deliver;
 mod doctor;
+mod domain;
 mod effects;
 mod flow;
 mod folder;
 mod get;
 mod global;
+mod grants;
 mod jobs;
 mod lab;
 mod lead;
@@ -24,6 +27,7 @@ mod metrics;
 mod once;
 pub mod output;
 mod quota;
+mod restore_domain;
 mod run;
 mod runs;
 mod serve;

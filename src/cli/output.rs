@@ -57,13 +57,28 @@ pub fn aligned<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item
     text
 }
 
-/// It shows only where standard error is a terminal.
+/// Of bytes. Like `counter` and `spinner`, it shows only where standard error is a terminal, and goes once it is dropped.
 pub fn progress_bar() -> ProgressBar {
-    let style =
-        ProgressStyle::with_template("{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left");
-    ProgressBar::no_length()
-        .with_style(style.expect("it is a template"))
-        .with_finish(ProgressFinish::AndClear)
+    progress("{spinner} {wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left")
+}
+
+/// Of things such as "keys deleted".
+pub fn counter(what: &'static str) -> ProgressBar {
+    progress("{spinner} {human_pos} {msg} in {elapsed}").with_message(what)
+}
+
+/// For work of unknown size. `doing` must be fit to print.
+pub fn spinner(doing: impl Into<String>) -> ProgressBar {
+    progress("{spinner} {elapsed} {wide_msg}").with_message(doing.into())
+}
+
+fn progress(template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).expect("it is a template");
+    let bar = ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear);
+    if !bar.is_hidden() {
+        bar.enable_steady_tick(Duration::from_millis(100));
+    }
+    bar
 }
 
 pub fn paused(target: &str) -> String {

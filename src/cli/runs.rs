@@ -161,7 +161,7 @@ fn delete(owner: &Owner, mut ids: Vec<Text>, older_than: Option<Duration>, globa
             |head: &Head| head.expires_ms.is_some() && Duration::from_millis(head.updated_ms) <= latest;
         ids.extend(owner.domain().runs()?.into_iter().filter(is_old).map(|head| head.id));
     }
-    ids.iter().try_for_each(|id| owner.delete_run(id))?;
+    output::counter("runs deleted").wrap_iter(ids.iter()).try_for_each(|id| owner.delete_run(id))?;
     output::show(global, &serde_json::json!({"deleted": ids}), || format!("deleted {}\n", ids.len()))
 }
 

@@ -1,12 +1,11 @@
 //! `smpdc status`.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use client::{Counters, DomainInfo, OwnerInfo, Status, Usage};
-use protocol::FullName;
 use serde::Serialize;
 
 use crate::global::Global;
-use crate::output;
+use crate::{domain, output, users};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,14 +28,11 @@ struct DomainReport {
 
 pub fn run(args: Args, global: &Global) -> Result<()> {
     let client = global.client()?;
-    let domains = client.domains()?;
     let Some(name) = args.domain else {
-        let report = DaemonReport { status: client.status()?, domains };
+        let report = DaemonReport { status: client.status()?, domains: client.domains()? };
         return if global.json { output::json(&report) } else { print_daemon(report) };
     };
-    let meant = FullName::parse(&client.find_domain(&name)?, 0);
-    let info = domains.into_iter().find(|info| info.full_name() == meant);
-    let info = info.with_context(|| format!("you have no capability on domain {meant}"))?;
+    let info = domain::describe(&client, &name)?;
     let owners = if info.available { client.domain(name).owners()? } else { Vec::new() };
     let report = DomainReport { info, owners };
     if global.json { output::json(&report) } else { print_domain(report) }
@@ -49,24 +45,7 @@ fn print_daemon(DaemonReport { status, domains }: DaemonReport) -> Result<()> {
     output::print(format_args!("smpdc {version}, protocol {protocol}, pid {pid}"))?;
     output::print(format_args!("engine {}, {writes} writes, shards on CPU {}\n", io.engine, cpus.join(",")))?;
     paused_targets.iter().try_for_each(|target| output::print(output::paused(target) + "\n"))?;
-    if domains.is_empty() {
-        return output::print("no domains");
-    }
-    let row = |info: DomainInfo| {
-        let if_served = |figure: String| if info.available { figure } else { "-".into() };
-        [
-            format!("{}{}", info.domain, standing(&info).map(|it| format!(" ({it})")).unwrap_or_default()),
-            info.durability.to_string(),
-            info.isolation.to_string(),
-            info.index.to_string(),
-            if_served(info.usage.keys.to_string()),
-            if_served(info.usage.decisions.to_string()),
-            if_served(mebibytes(info.usage.memory_bytes)),
-            if_served(mebibytes(info.usage.disk_bytes)),
-        ]
-    };
-    let headings = ["DOMAIN", "DURABILITY", "ISOLATION", ">INDEX", ">KEYS", ">DECISIONS", ">MEMORY", ">DISK"];
-    output::table(headings, domains.into_iter().map(row))
+    output::write(domain::table(&domains).as_bytes())
 }
 
 fn print_domain(DomainReport { info, owners }: DomainReport) -> Result<()> {
@@ -76,10 +55,11 @@ fn print_domain(DomainReport { info, owners }: DomainReport) -> Result<()> {
     let Counters { commits, batches, checkpoints, branches_started, branches_verified, .. } = info.counters;
     let Counters { branches_committed, branches_wasted, .. } = info.counters;
     let single_owner = if info.single_owner { ", single owner" } else { "" };
-    let standing = standing(&info).map(|it| format!(", {it}")).unwrap_or_default();
+    let standing = domain::standing(&info).map(|it| format!(", {it}")).unwrap_or_default();
     let (memory, quota) = (mebibytes(memory_bytes), mebibytes(memory_bytes_max));
     let mut facts = vec![
-        ("domain", format!("{domain}, created by user {creator}, on shard {shard}{standing}")),
+        ("domain", format!("{domain}, on shard {shard}{standing}")),
+        ("owner", users::name(*creator)),
         ("settings", format!("{durability}, {isolation}{single_owner}")),
         ("index", index.to_string()),
     ];
@@ -106,19 +86,10 @@ fn print_domain(DomainReport { info, owners }: DomainReport) -> Result<()> {
         )
     }));
     facts.extend(owners.iter().map(|OwnerInfo { role, generation, held, uid, .. }| {
-        let holder = if *held { format!("held by user {uid}") } else { "free".into() };
+        let holder = if *held { format!("held by {}", users::name(*uid)) } else { "free".into() };
         ("role", format!("{role}, generation {generation}, {holder}"))
     }));
     facts.into_iter().try_for_each(|(label, fact)| output::print(format_args!("{label:10} {fact}")))
-}
-
-fn standing(info: &DomainInfo) -> Option<String> {
-    match (&info.leader, info.available) {
-        (Some(_), true) => Some("led here".into()),
-        (Some(host), false) => Some(format!("led by {}", output::word(host))),
-        (None, true) => None,
-        (None, false) => Some("unavailable".into()),
-    }
 }
 
 fn mebibytes(bytes: u64) -> String {

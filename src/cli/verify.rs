@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use host::buffers::BlobDirectory;
+use indicatif::ProgressBar;
 use protocol::Text;
 use serde::Serialize;
 use smpdc_core::Coordinator;
@@ -28,10 +29,14 @@ pub fn run(global: &Global) -> anyhow::Result<()> {
     let _lock = Lock::shared(&path)?;
     let locations = Store::open(Arc::new(FileSystem), &path)?.locations()?;
     // The recovery that a start would make, of which nothing is kept.
-    let recovered = locations.iter().map(|location| location.recover(0)).collect::<Result<Vec<_>, _>>()?;
+    let replayed = output::counter("domains read").wrap_iter(locations.iter());
+    let recovered = replayed.map(|location| location.recover(0)).collect::<Result<Vec<_>, _>>()?;
     Coordinator::check(&recovered.iter().map(|recovered| &recovered.durable).collect::<Vec<_>>())
         .map_err(store::Error::from)?;
-    let domains = recovered.iter().map(check).collect::<anyhow::Result<Vec<_>>>()?;
+    let bar = output::progress_bar();
+    bar.set_length(recovered.iter().map(bytes_to_check).sum());
+    let domains = recovered.iter().map(|it| check(it, &bar)).collect::<anyhow::Result<Vec<_>>>()?;
+    drop(bar);
     host::flows::verify(&path)?;
     if global.json {
         return output::json(&serde_json::json!({"ok": true, "domains": domains}));
@@ -49,10 +54,19 @@ pub fn run(global: &Global) -> anyhow::Result<()> {
     output::print("The store is sound.")
 }
 
-fn check(recovered: &Recovered) -> anyhow::Result<Checked> {
+fn bytes_to_check(recovered: &Recovered) -> u64 {
+    let blobs = BlobDirectory::of(recovered.files.path()).files().into_iter().map(|file| file.bytes);
+    recovered.durable.ledger().runs().map(|run| run.file.bytes).chain(blobs).sum()
+}
+
+fn check(recovered: &Recovered, bar: &ProgressBar) -> anyhow::Result<Checked> {
     let (durable, usage) = (&recovered.durable, recovered.durable.usage());
-    durable.ledger().runs().try_for_each(|run| recovered.files.runs.verify(run.file))?;
-    let (blobs, blob_bytes) = BlobDirectory::of(recovered.files.path()).verify(durable.named_blobs())?;
+    durable
+        .ledger()
+        .runs()
+        .try_for_each(|run| recovered.files.runs.verify(run.file).map(|()| bar.inc(run.file.bytes)))?;
+    let (blobs, blob_bytes) =
+        BlobDirectory::of(recovered.files.path()).verify(durable.named_blobs(), |bytes| bar.inc(bytes))?;
     Ok(Checked {
         domain: durable.settings().listed_name(),
         index: durable.index(),

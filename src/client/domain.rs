@@ -3,7 +3,9 @@ use std::time::Duration;
 use protocol::client::Error;
 use protocol::limits::LIST_ITEMS_MAX;
 use protocol::{BranchEvents, BranchInfo, BranchStatus, BranchWatch, Capability, Changes, CommitKey};
-use protocol::{CommitList, CommitQuery, Commits, DomainCreate, DomainGrant, Entries, Entry, ErrorKind};
+use protocol::{
+    CommitList, CommitQuery, Commits, DomainCreate, DomainGrant, Entries, Entry, ErrorKind, GrantChange,
+};
 use protocol::{KeyStatus, OwnerInfo, OwnerList, Scanned, StateGet, StateScan, StateWatch, Text};
 
 use crate::builders::{Scan, Settings};
@@ -136,7 +138,12 @@ impl Domain {
 
     /// At most `limit` of the decisions after an index that are still in the log.
     pub fn commits(&self, after_index: u64, limit: usize) -> Result<Commits, Error> {
-        self.client.call(CommitList { domain: self.name.clone(), after_index, limit: Some(limit) })
+        self.client.call(CommitList {
+            domain: self.name.clone(),
+            after_index,
+            limit: Some(limit),
+            grants: false,
+        })
     }
 
     pub fn owners(&self) -> Result<Vec<OwnerInfo>, Error> {
@@ -151,7 +158,15 @@ impl Domain {
         targets: Option<&[&str]>,
     ) -> Result<(), Error> {
         let (domain, capabilities) = (self.name.clone(), capabilities.to_vec());
-        self.client.call(DomainGrant { domain, uid, capabilities, targets: targets.map(texts) }).map(drop)
+        self.client
+            .call(DomainGrant {
+                domain,
+                uid,
+                capabilities,
+                targets: targets.map(texts),
+                change: GrantChange::Replace,
+            })
+            .map(drop)
     }
 
     /// Where a branch stands, after waiting at most `wait` for its end.

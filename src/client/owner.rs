@@ -94,8 +94,13 @@ impl Owner {
     /// Deletes the keys under `prefix` and returns their number. Each commit takes up to 4,000, so readers can see a
     /// larger prefix half deleted. It leaves smpdc's own keys.
     pub fn delete_prefix(&self, prefix: &str) -> Result<usize, Error> {
+        self.delete_prefix_with(prefix, || {})
+    }
+
+    /// As [`delete_prefix`](Self::delete_prefix), and calls `progress` for each key that it is about to delete.
+    pub fn delete_prefix_with(&self, prefix: &str, progress: impl Fn()) -> Result<usize, Error> {
         check_unreserved("prefix", prefix)?;
-        self.delete_keys(prefix, |key| !key.starts_with(RESERVED))
+        self.delete_keys(prefix, |key| (!key.starts_with(RESERVED)).then(&progress).is_some())
     }
 
     pub(super) fn delete_keys(

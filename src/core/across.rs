@@ -119,11 +119,11 @@ fn read_parts<'a>(
     };
     let parts = domains.iter().zip(request.parts.items).map(read).collect::<Result<Vec<_>, Error>>()?;
 
-    let identities = domains.iter().map(|domain| domain.cx.settings().identity);
-    let mut digests: Vec<_> = identities.zip(parts.iter().map(|part| part.proposed.payload_digest)).collect();
+    let seeds = domains.iter().map(|domain| domain.cx.settings().effect_seed());
+    let mut digests: Vec<_> = seeds.zip(parts.iter().map(|part| part.proposed.payload_digest)).collect();
     digests.sort_unstable();
     let mut transcript = Transcript::new(b'X');
-    digests.into_iter().for_each(|(identity, payload)| _ = transcript.digest(identity).digest(payload));
+    digests.into_iter().for_each(|(seed, payload)| _ = transcript.digest(seed).digest(payload));
     Ok((parts, transcript.finish()))
 }
 

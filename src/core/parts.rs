@@ -14,10 +14,10 @@ use crate::effects::{
     Crons, Schedule, cancel, claim, extend, get_effect, limit_queue, list_effects, list_queues,
 };
 use crate::effects::{report_attempt, resolve, schedule_cron, settle, unschedule_cron};
-use crate::grants::grant;
+use crate::grants::{grant, grant_record_bytes, list_grants};
 use crate::messages::{Messages, ack_messages, event_status, open_event, receive_messages, send_message};
 use crate::owners::{Holds, acquire, list_owners, release, renew};
-use crate::payload::{CONTROL_RECORD_BYTES, REPORT_RECORD_BYTES, claim_bytes, grant_bytes, record_bytes};
+use crate::payload::{CONTROL_RECORD_BYTES, REPORT_RECORD_BYTES, claim_bytes, record_bytes};
 use crate::proposals::{abort_key, list_commits, propose, query, retire};
 use crate::reads::{Scans, get, scan, watch};
 use crate::releases::start_canary;
@@ -65,6 +65,7 @@ impl Parts {
         let Self { holds, crons, schedule, branches, rounds, scans, messages } = self;
         match request {
             R::DomainGrant(params) => grant(cx, call, *params),
+            R::DomainGrants(_) => list_grants(cx, call),
             R::OwnerAcquire(params) => acquire(holds, cx, call, *params),
             R::OwnerRenew(params) => renew(holds, cx, call, &params),
             R::OwnerRelease(params) => release(holds, cx, call, &params),
@@ -141,7 +142,7 @@ impl Parts {
             R::ReleaseCanary(_) | R::ReleasePromote(_) | R::ReleaseRollback(_) | R::ReleaseReport(_) => {
                 RELEASE_RECORD_BYTES
             }
-            R::DomainGrant(params) => grant_bytes(params.targets.as_deref()),
+            R::DomainGrant(params) => grant_record_bytes(committer.durable(), params),
             R::EffectClaim(params) => claim_bytes(params.max.unwrap_or(1)),
             R::EffectReport(params) => {
                 REPORT_RECORD_BYTES + params.result.as_ref().map_or(0, Value::size) as u64

@@ -209,8 +209,8 @@ pub fn add_to(key: &str, current: Option<&Value>, amount: i128) -> Result<i64, S
         .map_err(|_| format!("adding {amount} to {key:?} overflows 64 bits"))
 }
 
-pub fn effect_key(identity: Digest, commit_key: Digest, name: &str) -> Digest {
-    Transcript::new(b'E').digest(identity).digest(commit_key).text(name).finish()
+pub fn effect_key(seed: Digest, commit_key: Digest, name: &str) -> Digest {
+    Transcript::new(b'E').digest(seed).digest(commit_key).text(name).finish()
 }
 
 /// At least the bytes that a write adds to a record.

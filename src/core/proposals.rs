@@ -15,7 +15,7 @@ use crate::ledger::{Prior, unread_error};
 use crate::proposed::Proposed;
 use crate::rounds::{Rounds, check_evidence};
 use crate::state::NO_BRANCH;
-use crate::task::IoTask;
+use crate::task::{IoTask, LogQuery};
 
 pub fn propose(rounds: &Rounds, cx: &mut Context, call: &Call, params: &CommitPropose) -> Handled {
     let arena = &Arena::new();
@@ -103,8 +103,13 @@ pub fn abort_key(cx: &mut Context, call: &Call, params: &CommitAbort) -> Handled
 
 pub fn list_commits(cx: &Context, call: &Call, params: &CommitList) -> Handled {
     cx.require(call, Capability::Compute)?;
-    let CommitList { after_index, limit, .. } = *params;
-    Ok(Step::IoTask(IoTask::ListCommits { after_index, through_index: cx.visible(), limit }))
+    let CommitList { after_index, limit, grants: with_grants, .. } = *params;
+    Ok(Step::IoTask(IoTask::ListCommits(LogQuery {
+        after_index,
+        through_index: cx.visible(),
+        limit,
+        with_grants,
+    })))
 }
 
 pub fn retire(cx: &mut Context, call: &Call, params: EpochRetire) -> Handled {

@@ -12,14 +12,18 @@ pub struct Attachment {
     pub fence: Option<Text>,
 }
 
+/// Asks for the decisions in the log above `after_index`, and up to `through_index`.
+#[derive(Clone, Copy, Debug, Hash)]
+pub struct LogQuery {
+    pub after_index: u64,
+    pub through_index: u64,
+    pub limit: Option<usize>,
+    pub with_grants: bool,
+}
+
 #[derive(Clone, Debug, Hash)]
 pub enum IoTask {
-    /// Answer with the decisions in the log above `after_index`, and up to `through_index`.
-    ListCommits {
-        after_index: u64,
-        through_index: u64,
-        limit: Option<usize>,
-    },
+    ListCommits(LogQuery),
     /// Make a durable file of the buffer, give it to `add_blob`, and answer with its name.
     StoreBlob(BlobStore),
     OpenBlob {
@@ -35,6 +39,6 @@ pub enum IoTask {
 impl IoTask {
     /// The index that must be certain before it is run.
     pub(crate) fn shows_through(&self) -> u64 {
-        if let Self::ListCommits { through_index, .. } = self { *through_index } else { 0 }
+        if let Self::ListCommits(query) = self { query.through_index } else { 0 }
     }
 }

@@ -30,7 +30,8 @@ pub fn read_trace(cx: &Context, call: &Call, params: &TraceRead) -> Handled {
     cx.require(call, Capability::Compute)?;
     let settings = cx.settings();
     cx.once_stored(cx.committer.tracer.0.page_after(params.after, settings).ok_or_else(|| {
-        BadState.because(format_args!("domain {} has no trace; `trace.start` begins one", settings.name))
+        BadState
+            .because(format_args!("domain {} has no trace; `smpdc trace start` begins one", settings.name))
     })?)
 }
 

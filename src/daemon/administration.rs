@@ -1,10 +1,11 @@
-//! `daemon.config` and `daemon.quota`, and reading the config again.
+//! `daemon.config`, `daemon.quota` and `daemon.quotas`, and reading the config again.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
 use protocol::ErrorKind::Denied;
-use protocol::{Answer, ConfigInEffect, QuotaUse, Quotas};
+use protocol::{AllQuotas, Answer, ConfigInEffect, QuotaUse, Quotas};
 use sd_notify::NotifyState;
 use shard::Event;
 use tracing::{error, info, warn};
@@ -15,6 +16,9 @@ use crate::flows::Flows;
 use crate::registry::Registry;
 use crate::shared::Shared;
 use crate::systemd;
+
+const OTHERS_QUOTAS: &str =
+    "only root and the daemon's user may read other users' quotas; `smpdc quota` shows your own";
 
 pub fn config(shared: &Shared, caller: u32) -> Answer {
     if !is_administrator(caller) {
@@ -33,8 +37,25 @@ pub fn config(shared: &Shared, caller: u32) -> Answer {
 
 pub fn quota(shared: &Shared, registry: &Registry, flows: &Flows, caller: u32, uid: u32) -> Answer {
     if uid != caller && !is_administrator(caller) {
-        return Err(Denied.because("only root and the daemon's user may read another user's quotas"));
+        return Err(Denied.because(OTHERS_QUOTAS));
     }
+    Ok(quotas_of(shared, registry, flows, uid).into())
+}
+
+/// Of everybody who holds anything, or has limits of their own in the config.
+pub fn quotas(shared: &Shared, registry: &Registry, flows: &Flows, caller: u32) -> Answer {
+    if !is_administrator(caller) {
+        return Err(Denied.because(OTHERS_QUOTAS));
+    }
+    let mut users: BTreeSet<u32> =
+        registry.creators().chain(shared.sharded.users.connections.users()).collect();
+    users.extend(flows.table().list(caller).flows.iter().map(|flow| flow.uid));
+    users.extend(shared.config().users.keys().map(|user| user.0));
+    Ok(AllQuotas { users: users.into_iter().map(|uid| quotas_of(shared, registry, flows, uid)).collect() }
+        .into())
+}
+
+fn quotas_of(shared: &Shared, registry: &Registry, flows: &Flows, uid: u32) -> Quotas {
     let (max, users) = (shared.config().quota_of(uid), &shared.sharded.users);
     let flows = flows.table().holdings(uid);
     let quotas = [
@@ -51,7 +72,7 @@ pub fn quota(shared: &Shared, registry: &Registry, flows: &Flows, caller: u32, u
         used,
         max: (max < u64::MAX).then_some(max),
     };
-    Ok(Quotas { uid, quotas: quotas.map(row).into() }.into())
+    Quotas { uid, quotas: quotas.map(row).into() }
 }
 
 /// A file with a fault changes nothing. `at_start` has the settings that only a start reads.

@@ -1,4 +1,4 @@
-//! `daemon.backup`: stops every shard for an instant to take the cut, and then streams it to the caller.
+//! `daemon.backup` and `domain.backup`: stops every shard for an instant to take the cut, and then streams it to the caller.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use std::{io, thread};
 
-use backup::{Cut, DomainCut, Sources};
+use backup::{Audience, Cut, DomainCut, Sources};
 use protocol::ErrorKind::{Denied, Limit, Unavailable};
-use protocol::{Empty, Error};
-use shard::HostedDomain;
+use protocol::{Empty, Error, FullName};
+use shard::{Budgets, HostedDomain, Share};
 use smpdc_core::{Domain, Marks};
 use tracing::{info, warn};
 
@@ -18,13 +18,14 @@ use crate::flows::Flows;
 use crate::registry::Registry;
 use crate::shared::Shared;
 
-const BACKUPS_MAX: usize = 4;
+/// Of an administrator. Other users take one at a time.
+const BACKUPS_MAX: u64 = 4;
 /// A backup holds old values in memory and old blobs on the disk, so its reader must not pause for ever.
 const READER_WAIT: Duration = Duration::from_secs(600);
 
-/// Each backup that is under way is another owner.
+/// How many each user has under way.
 #[derive(Default)]
-pub struct Backups(Arc<()>);
+pub struct Backups(Budgets);
 
 impl Backups {
     /// Returns the stream. Domains and flows are made on this thread, so none comes or goes during the cut.
@@ -36,37 +37,86 @@ impl Backups {
         uid: u32,
     ) -> Result<(Empty, OwnedFd), Error> {
         if !is_administrator(uid) {
-            return Err(Denied.because("only root and the daemon's user may take a backup"));
+            return Err(Denied.because(
+                "only root and the daemon's user may back up every domain; name one of your own with --domain",
+            ));
         }
-        if Arc::strong_count(&self.0) > BACKUPS_MAX {
-            return Err(Limit.because(format_args!("{BACKUPS_MAX} backups are under way")));
+        let seat = self.seat(uid)?;
+        let mut cut = cut(shared, |_| true);
+        cut.marks.raise(registry.floors());
+        cut.marks.raise(Marks { index: 0, generation: flows.table().highest_generation() });
+        stream(cut, registry.backup_sources(None), shared.clone(), uid, seat)
+    }
+
+    /// As `start`, for one domain.
+    pub fn start_domain(
+        &self,
+        shared: &Arc<Shared>,
+        registry: &Registry,
+        uid: u32,
+        spelling: &str,
+    ) -> Result<(Empty, OwnedFd), Error> {
+        let name = registry.find(uid, spelling)?;
+        if name.user != uid && !is_administrator(uid) {
+            return Err(Denied.because(format_args!(
+                "domain {name} belongs to user {}, and only they and root may back it up",
+                name.user
+            )));
         }
-        let (cut, shared, seat) = (cut(shared, registry, flows), shared.clone(), self.0.clone());
-        let sources = registry.backup_sources();
-        let start = || {
-            let (ours, theirs) = UnixStream::pair()?;
-            ours.set_write_timeout(Some(READER_WAIT))?;
-            thread::Builder::new().name("backup".into()).spawn(move || {
-                let _seat = seat;
-                match send(cut, sources, &ours, &shared) {
-                    Ok(()) => info!(uid, "sent a backup"),
-                    Err(error) => warn!(uid, %error, "a backup was not taken to its end"),
-                }
-            })?;
-            Ok((Empty {}, theirs.into()))
-        };
-        start()
-            .map_err(|cause: io::Error| Unavailable.because(format_args!("cannot start a backup: {cause}")))
+        let seat = self.seat(uid)?;
+        let mut cut = cut(shared, |hosted| hosted.name() == name);
+        if let Some(why) = cut.missing.pop() {
+            return Err(Unavailable.because(why));
+        }
+        cut.audience = Audience::Domain { is_administrator: is_administrator(uid) };
+        let mut sources = registry.backup_sources(Some(name));
+        // A local domain hides a replicated one of its name.
+        sources.known.retain(|_| cut.domains.is_empty());
+        stream(cut, sources, shared.clone(), uid, seat)
+    }
+
+    fn seat(&self, uid: u32) -> Result<Share, Error> {
+        let (seats, max) = (self.0.of(uid), if is_administrator(uid) { BACKUPS_MAX } else { 1 });
+        if seats.used() >= max {
+            let cause = format_args!(
+                "user {uid} has as many backups under way as they may, {max}; wait for one to end"
+            );
+            return Err(Limit.because(cause).passing());
+        }
+        Ok(seats.share(1))
     }
 }
 
-fn cut(shared: &Shared, registry: &Registry, flows: &Flows) -> Cut {
+fn stream(
+    cut: Cut,
+    sources: Sources,
+    shared: Arc<Shared>,
+    uid: u32,
+    seat: Share,
+) -> Result<(Empty, OwnedFd), Error> {
+    let start = || {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_write_timeout(Some(READER_WAIT))?;
+        thread::Builder::new().name("backup".into()).spawn(move || {
+            let domain = sources.only.as_ref().map(FullName::to_string);
+            match send(cut, sources, &ours, &shared) {
+                Ok(()) => info!(uid, domain, "sent a backup"),
+                Err(error) => warn!(uid, domain, %error, "a backup was not taken to its end"),
+            }
+            // Before the stream closes, so that its reader can start the next one.
+            drop(seat);
+        })?;
+        Ok((Empty {}, theirs.into()))
+    };
+    start().map_err(|cause: io::Error| Unavailable.because(format_args!("cannot start a backup: {cause}")))
+}
+
+fn cut(shared: &Shared, is_wanted: impl Fn(&HostedDomain) -> bool) -> Cut {
     let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let time_ms = since_1970.as_millis().try_into().unwrap_or(u64::MAX);
-    let mut cut = Cut { time_ms, marks: registry.floors(), ..Cut::default() };
-    cut.marks.raise(Marks { index: 0, generation: flows.table().highest_generation() });
+    let mut cut = Cut { time_ms: since_1970.as_millis().try_into().unwrap_or(u64::MAX), ..Cut::default() };
     let loans: Vec<_> = shared.shards.iter().map(|shard| shard.borrow()).collect();
-    loans.iter().flat_map(|loan| loan.iter()).for_each(|hosted| add_to(&mut cut, hosted));
+    let wanted = loans.iter().flat_map(|loan| loan.iter()).filter(|hosted| is_wanted(hosted));
+    wanted.for_each(|hosted| add_to(&mut cut, hosted));
     drop(loans);
     cut.domains.sort_by_key(|domain| domain.name());
     cut

@@ -18,7 +18,7 @@ use crate::mailbox::Responder;
 use crate::random::random;
 use crate::registry::Registry;
 use crate::shared::Shared;
-use crate::{administration, leases};
+use crate::{administration, leases, restore};
 
 pub struct Control {
     pub shared: Arc<Shared>,
@@ -50,6 +50,12 @@ impl Control {
                     self.registry.created(&name, created, responder)
                 }
                 ControlEvent::DeletedInEtcd(settings, responder) => self.deleted(&settings, responder),
+                ControlEvent::Restored(restored, done) => {
+                    let (mut draft, settings) = *restored;
+                    let adopted = self.registry.finish_restore(&mut draft, settings);
+                    self.delivery.assign();
+                    _ = done.send((draft, adopted));
+                }
                 ControlEvent::Reconfigure(_done) => {
                     self.delivery.configure();
                     self.registry.reconfigure_cluster();
@@ -135,6 +141,15 @@ impl Control {
                     uid,
                 ));
             }
+            R::DomainBackup(params) => {
+                let started = self.backups.start_domain(&self.shared, &self.registry, uid, &params.domain);
+                return responder.respond_with_descriptor(started);
+            }
+            R::DomainRestore(params) => {
+                let started = restore::start(&self.shared, &mut self.registry, uid, *params);
+                return responder.respond_with_descriptor(started);
+            }
+            R::DaemonQuotas(_) => administration::quotas(&self.shared, &self.registry, &self.flows, uid),
             R::DaemonEtcd(_) => self.registry.replicas.cluster().map(|cluster| cluster.status().into()),
             R::DomainCreate(params) => return self.create_afresh(*params, responder),
             R::DomainFind(params) => self.registry.find(uid, &params.domain).map(|name| {

@@ -5,6 +5,7 @@ use protocol::{DomainCreate, Error, FullName};
 use replica::Listing;
 use shard::ControlRequest;
 use smpdc_core::DomainSettings;
+use store::Draft;
 
 use crate::mailbox::Responder;
 
@@ -20,4 +21,6 @@ pub enum ControlEvent {
     Refreshed(Box<DomainCreate>, Responder),
     CreatedInEtcd(FullName, Result<bool, Error>, Responder),
     DeletedInEtcd(Box<DomainSettings>, Responder),
+    /// A restore has written its domain. The draft goes back, since removing a refused one takes long.
+    Restored(Box<(Draft, DomainSettings)>, Sender<(Draft, Result<(), Error>)>),
 }

@@ -7,7 +7,7 @@ use protocol::ErrorKind::Unavailable;
 use protocol::{Error, Text};
 use replica::{Order, Reading, Report, Standing};
 use shard::{ReplicaEvent, ReplicatedLog, ReplyTo, list_commits};
-use smpdc_core::Exchange;
+use smpdc_core::{Exchange, LogQuery};
 
 use crate::mailbox::{Mailbox, Responder};
 
@@ -21,12 +21,12 @@ impl ReplicatedLog for Orders {
         _ = self.orders.send(Order::Exchange(exchange));
     }
 
-    fn list_commits(&self, after_index: u64, through_index: u64, limit: Option<usize>, reply_to: ReplyTo) {
+    fn list_commits(&self, query: LogQuery, reply_to: ReplyTo) {
         let responder = Responder::new(&self.shards, reply_to);
         let list = Reading::new(move |records| {
-            responder.respond(list_commits(|visit| records?.read(visit), through_index, limit));
+            responder.respond(list_commits(|visit| records?.read(visit), query));
         });
-        _ = self.orders.send(Order::Read(after_index, list));
+        _ = self.orders.send(Order::Read(query.after_index, list));
     }
 }
 

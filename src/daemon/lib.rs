@@ -20,6 +20,7 @@ mod metrics;
 mod on_demand;
 mod random;
 mod registry;
+mod restore;
 mod serve;
 mod shard_thread;
 mod shared;

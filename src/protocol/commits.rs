@@ -3,6 +3,7 @@
 use crate::domains::Durability;
 use crate::effects::{Effect, EffectView};
 use crate::error::Error;
+use crate::grants::GrantInfo;
 use crate::limits::check_present;
 use crate::limits::{Validate, check_count, check_key, check_label, check_list, check_page, check_prefix};
 use crate::reserved::check_namespace;
@@ -39,12 +40,18 @@ params! {
         epoch: u64,
         after: Vec<CommitKey>,
     };
-    CommitList { domain: Text } optional { after_index: u64, limit: Option<usize> };
+    CommitList { domain: Text } optional { after_index: u64, limit: Option<usize>, grants: bool };
     EpochRetire { domain: Text, fence: Text, namespace: Text, through: u64 };
 }
 
 results! {
-    Commits { commits: Vec<CommitInfo>, more: bool };
+    Commits {
+        commits: Vec<CommitInfo>,
+        /// The changes to grants in the same stretch of the log, if they were asked for.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        grants: Vec<GrantInfo>,
+        more: bool,
+    };
 
     /// A decision as the log holds it.
     CommitInfo {

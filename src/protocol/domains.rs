@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::error::Error;
 use crate::error::ErrorKind::Invalid;
+use crate::error::{Error, ErrorKind};
 use crate::latencies::Latencies;
 use crate::limits::check_size;
-use crate::limits::{INVARIANTS_MAX, Validate, check_count, check_list, check_name, check_prefix};
-use crate::names::{FullName, check_domain};
+use crate::limits::{INVARIANTS_MAX, Validate, check_list, check_name, check_prefix};
+use crate::names::{FullName, check_domain, check_spelling};
 use crate::text::Text;
 
 words! {
@@ -52,8 +52,8 @@ words! {
         Each,
     };
 
-    /// One thing that a user may do in a domain. None implies another.
-    Capability { Compute, Reconcile, Propose, Commit, Deliver };
+    /// One thing that a user may do in a domain. None implies another, except that `Deliver` covers `Inspect` for its targets.
+    Capability { Compute, Reconcile, Propose, Commit, Deliver, Inspect };
 
     IoEngine { IoUring, Blocking };
 }
@@ -67,6 +67,7 @@ params! {
     DaemonBackup {};
     DaemonEtcd {};
     DaemonQuota {} optional { uid: Option<u32> };
+    DaemonQuotas {};
     DomainCreate { domain: Text } optional {
         durability: Durability,
         isolation: Isolation,
@@ -76,7 +77,13 @@ params! {
     };
     DomainFind { domain: Text };
     DomainList {} optional { after: Option<Text> };
-    DomainGrant { domain: Text, uid: u32, capabilities: Vec<Capability> } optional { targets: Option<Vec<Text>> };
+    DomainBackup { domain: Text };
+    DomainRestore { domain: Text } optional {
+        /// Its name in the backup, if that is another.
+        from: Option<Text>,
+        /// Takes a replicated domain too, and makes it a local one.
+        local: bool,
+    };
     DomainDelete { domain: Text };
     DomainLead { domain: Text };
 }
@@ -96,6 +103,7 @@ results! {
     ShardStatus { cpu: usize };
     ConfigInEffect { config: serde_json::Value };
     Quotas { uid: u32, quotas: Vec<QuotaUse> };
+    AllQuotas { users: Vec<Quotas> };
     /// `max` is `None` where there is no limit.
     QuotaUse { quota: Text, used: u64, max: Option<u64> };
     /// What the daemon last heard from a member of its cluster.
@@ -112,6 +120,20 @@ results! {
     Created { created: bool };
     /// Spelt in full, so that it goes on meaning the same domain.
     DomainFound { domain: Text };
+    Restored {
+        /// Spelt in full.
+        domain: Text,
+        /// Of the backup.
+        time_ms: u64,
+        keys: u64,
+        decisions: u64,
+        effects: u64,
+        blobs: u64,
+        /// The blobs that values name, and that the backup lacks.
+        missing_blobs: u64,
+        /// The users who had grants in the backup. They have none now.
+        former_grantees: Vec<u32>,
+    };
     Domains { domains: Vec<DomainInfo>, more: bool };
 
     DomainInfo {
@@ -182,6 +204,14 @@ results! {
     };
 }
 
+/// The line of JSON with which the daemon ends the stream of `domain.restore`.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RestoreOutcome {
+    Result(Restored),
+    Error { kind: ErrorKind, message: String },
+}
+
 impl DomainInfo {
     pub fn full_name(&self) -> FullName {
         FullName::parse(&self.domain, self.creator)
@@ -215,7 +245,10 @@ impl Validate for DaemonConfig {}
 impl Validate for DaemonBackup {}
 
 impl Validate for DaemonEtcd {}
+
 impl Validate for DaemonQuota {}
+
+impl Validate for DaemonQuotas {}
 
 impl Validate for DomainList {}
 
@@ -233,12 +266,16 @@ impl Validate for DomainCreate {
     }
 }
 
-impl Validate for DomainGrant {
+impl Validate for DomainBackup {
     fn validate(&self) -> Result<(), Error> {
-        check_count("capabilities", self.capabilities.len())?;
-        let targets = self.targets.as_deref().unwrap_or_default();
-        check_count("targets", targets.len())?;
-        targets.iter().try_for_each(|target| check_name("target", target))
+        check_domain(&self.domain)
+    }
+}
+
+impl Validate for DomainRestore {
+    fn validate(&self) -> Result<(), Error> {
+        check_spelling("domain", &self.domain)?;
+        self.from.iter().try_for_each(|from| check_spelling("from", from))
     }
 }
 

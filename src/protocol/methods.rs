@@ -13,6 +13,7 @@ use crate::domains::*;
 use crate::effects::*;
 use crate::error::Error;
 use crate::flows::*;
+use crate::grants::*;
 use crate::limits::Validate;
 use crate::messages::*;
 use crate::owners::*;
@@ -114,12 +115,15 @@ protocol! {
         "daemon.status" => DaemonStatus -> Status,
         "daemon.config" => DaemonConfig -> ConfigInEffect,
         "daemon.quota" => DaemonQuota -> Quotas,
+        "daemon.quotas" => DaemonQuotas -> AllQuotas,
         "daemon.etcd" => DaemonEtcd -> EtcdStatus,
         "daemon.backup" => DaemonBackup -> Empty,
         "domain.create" => DomainCreate -> Created,
         "domain.find" => DomainFind -> DomainFound,
         "domain.list" => DomainList -> Domains,
         "domain.delete" => DomainDelete -> Empty,
+        "domain.backup" => DomainBackup -> Empty,
+        "domain.restore" => DomainRestore -> Empty,
         "domain.lead" => DomainLead -> Empty,
         "buffer.lease" => BufferLease -> Leased,
         "buffer.release" => BufferRelease -> Empty,
@@ -133,7 +137,8 @@ protocol! {
         "topology.get" => TopologyGet -> Topology,
     }
     domain {
-        "domain.grant" => DomainGrant -> Empty,
+        "domain.grant" => DomainGrant -> GrantInfo,
+        "domain.grants" => DomainGrants -> Grants,
         "owner.acquire" => OwnerAcquire -> Acquired,
         "owner.renew" => OwnerRenew -> Empty,
         "owner.release" => OwnerRelease -> Empty,
@@ -203,6 +208,10 @@ impl Request {
                 D::DomainCreate(params) => visit(&mut params.domain),
                 D::DomainFind(params) => visit(&mut params.domain),
                 D::DomainDelete(params) => visit(&mut params.domain),
+                D::DomainBackup(params) => visit(&mut params.domain),
+                D::DomainRestore(params) => {
+                    params.from.iter_mut().chain([&mut params.domain]).for_each(visit)
+                }
                 D::DomainLead(params) => visit(&mut params.domain),
                 D::FlowRegister(params) => params.near.iter_mut().chain([&mut params.flow]).for_each(visit),
                 D::FlowMove(params) => params.near.iter_mut().chain([&mut params.flow]).for_each(visit),
@@ -263,6 +272,8 @@ replies! {
     Status,
     ConfigInEffect,
     Quotas,
+    AllQuotas with users,
+    Grants with grants,
     EtcdStatus,
     Flows with flows,
     Topology,
@@ -307,7 +318,7 @@ replies! {
     TraceStarted,
     TraceEvents with events,
     // Every answer is moved several times, at the size of the largest.
-    + boxed { EffectInfo, FlowInfo, Leased, ReleaseInfo }
+    + boxed { EffectInfo, FlowInfo, GrantInfo, Leased, ReleaseInfo }
 }
 
 impl Reply {

@@ -28,6 +28,12 @@ impl<B: Default> Budgets<B> {
         }
         budgets.entry(uid).or_default().clone()
     }
+
+    /// Those who hold a share.
+    pub fn users(&self) -> Vec<u32> {
+        let budgets = self.0.lock().expect("a panic ends the process");
+        budgets.iter().filter(|(_, budget)| Arc::strong_count(budget) > 1).map(|(uid, _)| *uid).collect()
+    }
 }
 
 impl Budget {

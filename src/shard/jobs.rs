@@ -7,7 +7,7 @@ use std::sync::Arc;
 use kernel_iface::log_file::WriteMode;
 use protocol::limits::wire_size;
 use protocol::{Answer, CommitInfo, Commits, ErrorKind, Page, Text};
-use smpdc_core::{ConnectionId, Fetched, Image, Lookup, Merge, Reads, Record, Run};
+use smpdc_core::{ConnectionId, Fetched, Image, LogQuery, Lookup, Merge, Reads, Record, Run};
 use store::{DomainFiles, Error, Location, LogCursor, Position, Segment};
 
 use crate::connection::users;
@@ -63,9 +63,7 @@ pub enum Job {
     ListCommits {
         files: Arc<DomainFiles>,
         span: (LogCursor, Position),
-        after_index: u64,
-        through_index: u64,
-        limit: Option<usize>,
+        query: LogQuery,
         reply_to: ReplyTo,
     },
     /// Those whom a connection's next request names.
@@ -128,10 +126,11 @@ impl Job {
                 drop(remains);
                 return None;
             }
-            Self::ListCommits { files, span, after_index, through_index, limit, reply_to } => {
-                let read =
-                    |visit: &mut dyn FnMut(Record) -> bool| files.read_records(span, after_index, visit);
-                JobResult::Answer(reply_to, list_commits(read, through_index, limit))
+            Self::ListCommits { files, span, query, reply_to } => {
+                let read = |visit: &mut dyn FnMut(Record) -> bool| {
+                    files.read_records(span, query.after_index, visit)
+                };
+                JobResult::Answer(reply_to, list_commits(read, query))
             }
             Self::LookUpUsers(connection, names) => JobResult::Users(connection, users::look_up(names)),
         })
@@ -141,12 +140,16 @@ impl Job {
 /// `read` gives each record to its argument while that returns true.
 pub fn list_commits<E: Display>(
     read: impl FnOnce(&mut dyn FnMut(Record) -> bool) -> Result<(), E>,
-    through_index: u64,
-    limit: Option<usize>,
+    LogQuery { through_index, limit, with_grants, .. }: LogQuery,
 ) -> Answer {
-    let (mut page, mut listed) = (Page::new(limit), Commits { commits: Vec::new(), more: false });
+    let (mut page, mut listed) =
+        (Page::new(limit), Commits { commits: Vec::new(), grants: Vec::new(), more: false });
     let read = read(&mut |record| {
-        if let Some(commit) = record.into_decision().filter(|commit| commit.index <= through_index) {
+        if let Some(grant) = record.as_grant().filter(|grant| with_grants && grant.index <= through_index) {
+            let targets = grant.targets.iter().flatten().map(|target| target.len() + 3);
+            listed.more = !page.admit(COMMIT_WIRE_BYTES + targets.sum::<usize>());
+            listed.grants.extend((!listed.more).then_some(grant));
+        } else if let Some(commit) = record.into_decision().filter(|commit| commit.index <= through_index) {
             let CommitInfo { op, namespace, schema, .. } = &commit;
             listed.more =
                 !page.admit(COMMIT_WIRE_BYTES + wire_size(op) + wire_size(namespace) + wire_size(schema));

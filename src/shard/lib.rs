@@ -25,7 +25,7 @@ mod shared;
 mod state;
 
 pub use blob_files::{BlobFiles, BlobOrder};
-pub use budget::{Budget, Share};
+pub use budget::{Budget, Budgets, Share};
 pub use connection::{Caller, Connection, Response};
 pub use env::{ENGINE_WORKS, Shortage};
 pub use events::{Action, Borrower, ControlRequest, Event, Loan};
@@ -33,6 +33,7 @@ pub use hosted::HostedDomain;
 pub use hosted_domains::HostedDomains;
 pub use jobs::{Job, list_commits};
 pub use loading::{Loaded, recover_all};
+pub use memory::MemoryShare;
 pub use replica::{ReplicaEvent, ReplicatedLog};
 pub use reply_to::ReplyTo;
 pub use routes::{Routes, name_conflict, no_such_domain};

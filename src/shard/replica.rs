@@ -1,7 +1,7 @@
 //! What passes between a shard and the replica that keeps a domain in etcd.
 
 use protocol::{Error, Text};
-use smpdc_core::{Batch, DurableState, Exchange, Pressure};
+use smpdc_core::{Batch, DurableState, Exchange, LogQuery, Pressure};
 
 use crate::reply_to::ReplyTo;
 
@@ -11,7 +11,7 @@ pub trait ReplicatedLog: Send {
     /// One at a time: the next waits for `Confirmed`.
     fn exchange(&self, exchange: Exchange);
 
-    fn list_commits(&self, after_index: u64, through_index: u64, limit: Option<usize>, reply_to: ReplyTo);
+    fn list_commits(&self, query: LogQuery, reply_to: ReplyTo);
 }
 
 pub enum ReplicaEvent {

@@ -59,8 +59,10 @@ impl Routes {
 }
 
 pub fn no_such_domain(spelling: &str) -> Error {
-    ErrorKind::NotFound
-        .because(format_args!("there is no domain {spelling:?}; its user makes one with `domain.create`"))
+    ErrorKind::NotFound.because(format_args!(
+        "there is no domain {spelling:?}; `smpdc domain list` shows those that you may use, and \
+         `smpdc domain create` makes one"
+    ))
 }
 
 /// Serving either domain under the name would hide the other.

@@ -22,6 +22,7 @@ mod run_file;
 mod runs;
 mod segment;
 
+pub use catalog::draft::Draft;
 pub use catalog::{Location, SETTINGS_FILE, Store};
 pub use checkpoint::is_unfinished_checkpoint;
 pub use damaged::{DamagedDomain, DamagedStore, Remains};
@@ -33,5 +34,6 @@ pub use lock::{Lock, PREDECESSOR_WAIT};
 pub use log::{Append, Log, LogCursor};
 pub use recovery::Recovered;
 pub use replicas::ReplicaFiles;
+pub use run_file::RunBlocks;
 pub use runs::{RunContent, RunFiles};
 pub use segment::Segment;

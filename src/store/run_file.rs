@@ -2,6 +2,7 @@
 //!
 //! A block's checksum depends on its place and on no other block, so each can be read alone.
 
+use std::io::{self, Read};
 use std::ops::Range;
 
 use smpdc_core::{EpochName, HashRange, Run, RunBuilder, RunFile, RunPlan};
@@ -179,5 +180,39 @@ impl RunReader {
             self.file.read_at(&mut self.buffer, self.buffer_offset).inspect_err(|_| self.buffer.clear())?;
         }
         Ok(narrow(start - self.buffer_offset)..narrow(end - self.buffer_offset))
+    }
+}
+
+/// The blocks in a stream of a run's bytes, up to its index: first its epochs, then its decisions. It leaves the
+/// checksums to the stream.
+pub struct RunBlocks<R> {
+    content: R,
+    offset: u64,
+    end: u64,
+}
+
+impl<R: Read> RunBlocks<R> {
+    pub fn start(run: RunFile, mut content: R) -> io::Result<Self> {
+        content.read_exact(&mut [0; PREAMBLE_BYTES])?;
+        Ok(Self { content, offset: PREAMBLE_BYTES as u64, end: run.index_offset })
+    }
+
+    /// After `None`, the stream has been read to its end.
+    pub fn next(&mut self, bytes_max: u32) -> io::Result<Option<Vec<u8>>> {
+        if self.offset >= self.end {
+            return io::copy(&mut self.content, &mut io::sink()).map(|_| None);
+        }
+        let mut header = [0; CHUNK_HEADER_BYTES];
+        self.content.read_exact(&mut header)?;
+        let length = u32::from_le_bytes(*header.first_chunk().expect("a header starts with a length"));
+        if length > bytes_max {
+            return Err(io::Error::other(format!(
+                "a block of {length} bytes is over the limit of {bytes_max}"
+            )));
+        }
+        let mut block = vec![0; length as usize];
+        self.content.read_exact(&mut block)?;
+        self.offset += CHUNK_HEADER_BYTES as u64 + u64::from(length);
+        Ok(Some(block))
     }
 }

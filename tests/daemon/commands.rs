@@ -103,7 +103,11 @@ fn status_shows_domains_owners_and_counters() {
     let mut d = daemon.create("jobs", json!({"isolation": "snapshot"}));
     d.put("k", json!({"a": 1}));
     d.ok("commit.propose", json!({"op": "k"}));
-    assert!(cli(&daemon, "status").ok().contains("jobs    crash_durable  snapshot"));
+    let table = cli(&daemon, "status").ok();
+    assert!(
+        table.lines().any(|row| row.starts_with("jobs ") && row.contains("  crash_durable  snapshot")),
+        "{table}"
+    );
     let whole = cli(&daemon, "status --json").json();
     assert_eq!(json!([whole["pid"], whole["domains"][0]["usage"]["keys"]]), json!([daemon.pid(), 1]));
     let one = cli(&daemon, "status jobs").ok();

@@ -14,7 +14,7 @@ use crate::recovery::{file_starting, flip};
 use crate::releases::canary;
 use crate::salvage::salvaged;
 
-const OFTEN: &str = "checkpoint_bytes = 65536";
+pub const OFTEN: &str = "checkpoint_bytes = 65536";
 
 fn counting(n: u64) -> Json {
     json!({"op": n.to_string(), "writes": [{"key": "n", "add": 1}]})
@@ -31,7 +31,7 @@ fn pipelined(d: &mut Raw, method: &str, requests: impl Iterator<Item = Json>) ->
 
 /// Commit `n` must bring the counter to `n + 1`, whenever it was decided.
 #[track_caller]
-fn count(d: &mut Raw, numbers: Range<u64>, status: &str) {
+pub fn count(d: &mut Raw, numbers: Range<u64>, status: &str) {
     for (answer, n) in pipelined(d, "commit.propose", numbers.clone().map(counting)).into_iter().zip(numbers)
     {
         let answer = answer.unwrap();
@@ -40,7 +40,7 @@ fn count(d: &mut Raw, numbers: Range<u64>, status: &str) {
 }
 
 /// Moves all decisions so far into runs.
-fn spill(d: &mut Raw) {
+pub fn spill(d: &mut Raw) {
     let checkpoints = |d: &mut Raw| d.describe()["counters"]["checkpoints"].as_u64().unwrap();
     // The second begins only once the first is stored.
     let enough = checkpoints(d) + 2;

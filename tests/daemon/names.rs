@@ -46,7 +46,7 @@ fn a_bare_name_is_the_callers_own_in_a_store_and_in_its_backup() {
     }
     assert_eq!(whose(&daemon, BOB, "60001/jobs").unwrap_err().kind, "denied");
     assert_eq!(listed(&mut daemon.raw()), json!(["60001/jobs", "60002/jobs", "jobs"]));
-    assert!(daemon.cli(&["status", "60002/jobs"]).ok().contains("created by user 60002"));
+    assert!(daemon.cli(&["status", "60002/jobs"]).ok().contains("owner      60002"));
 
     daemon.raw_as(BOB).unwrap().ok("domain.delete", json!({"domain": "jobs"}));
     assert_eq!(listed(&mut daemon.raw()), json!(["60001/jobs", "jobs"]));

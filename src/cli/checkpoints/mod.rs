@@ -135,7 +135,9 @@ pub fn run(Args { action, series }: Args, global: &Global) -> Result<()> {
             let owner = global.owner(&domain)?;
             let doomed: Vec<_> =
                 steps.iter().unique().map(|step| find(owner.domain(), series, Some(*step))).try_collect()?;
-            doomed.iter().try_for_each(|it| owner.delete_checkpoint(&it.series, it.step))?;
+            output::counter("checkpoints deleted")
+                .wrap_iter(doomed.iter())
+                .try_for_each(|it| owner.delete_checkpoint(&it.series, it.step))?;
             output::show(global, &json!({"deleted": steps}), || format!("deleted {}\n", doomed.len()))
         }
         Action::Export { domain, folder, step, part, rank, shard_size } => {

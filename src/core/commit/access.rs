@@ -38,8 +38,22 @@ impl<'a> Access<'a> {
         self.has(Capability::Compute)
     }
 
+    /// For a user who has passed `require_inspector`.
+    pub fn may_inspect(self, target: &str) -> bool {
+        self.has(Capability::Inspect) || self.may_deliver_to(target)
+    }
+
+    pub fn require_inspector(self) -> Result<(), Error> {
+        if self.has(Capability::Deliver) { Ok(()) } else { self.require(Capability::Inspect) }
+    }
+
+    /// Whoever may both add effects and see them may also schedule and cancel them.
+    pub fn is_producer(self) -> bool {
+        self.has(Capability::Commit) && self.has(Capability::Inspect)
+    }
+
     /// For a user who has `deliver`.
-    pub fn may_deliver_to(self, target: &str) -> bool {
+    fn may_deliver_to(self, target: &str) -> bool {
         let targets = self.grant().and_then(|(_, grant)| grant.targets.as_ref());
         self.is_administrator()
             || targets
@@ -52,7 +66,15 @@ impl<'a> Access<'a> {
             return Ok(());
         }
         let (uid, name) = (self.uid, self.durable.settings.full_name());
-        Err(Denied.because(format_args!("user {uid} lacks the capability `{capability}` in domain {name}")))
+        let word = match capability {
+            Capability::Compute | Capability::Inspect => "read",
+            Capability::Propose | Capability::Commit | Capability::Reconcile => "write",
+            Capability::Deliver => "work",
+        };
+        Err(Denied.because(format_args!(
+            "user {uid} lacks the capability `{capability}` in domain {name}; its creator can give it with \
+             `smpdc grant {name} {uid} {word}`"
+        )))
     }
 
     pub fn require_target(self, target: &str) -> Result<(), Error> {
@@ -60,7 +82,17 @@ impl<'a> Access<'a> {
         if self.may_deliver_to(target) {
             return Ok(());
         }
-        Err(Denied.because(format_args!("user {} may not deliver to target {target}", self.uid)))
+        let (uid, name) = (self.uid, self.durable.settings.full_name());
+        Err(Denied.because(format_args!(
+            "user {uid} may not deliver to target {target}; the domain's creator can allow it with \
+             `smpdc grant {name} {uid} deliver --target {target}`"
+        )))
+    }
+
+    /// For setting a target's limits and schedules.
+    pub fn require_manager(self, target: &str) -> Result<(), Error> {
+        self.require(Capability::Commit)?;
+        if self.is_producer() { Ok(()) } else { self.require_target(target) }
     }
 
     pub fn require_claim_scope(self, claim: &str) -> Result<(), Error> {

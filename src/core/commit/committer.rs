@@ -68,8 +68,8 @@ impl Committer {
             Prior::Expired => Err(Decision::Expired),
             Prior::Aborted { index } => Err(Decision::Aborted { index }),
             Prior::Committed { index, payload_digest, sums } if payload_digest == proposed.payload_digest => {
-                let identity = self.durable.settings.identity;
-                let key = |effect: &EffectView| effect_key(identity, key_digest, effect.name).to_text();
+                let seed = self.durable.settings.effect_seed();
+                let key = |effect: &EffectView| effect_key(seed, key_digest, effect.name).to_text();
                 Err(Decision::AlreadyDecided(Receipt {
                     index,
                     durability: self.durable.settings.durability,
@@ -132,7 +132,7 @@ impl Committer {
         terms.check_memory(&self.durable, writes, &payload.effects, evidence_bytes, settled_bytes)?;
 
         let key = |effect: &EffectView| {
-            effect_key(self.durable.settings.identity, authority.key_digest, effect.name)
+            effect_key(self.durable.settings.effect_seed(), authority.key_digest, effect.name)
         };
         let effect_keys = arena.alloc_slice_fill_iter(payload.effects.iter().map(key));
         Ok(CommitRecord {

@@ -43,8 +43,8 @@ impl Terms<'_> {
         if journal.pending_bytes() + bytes <= self.room.log_bytes {
             return Ok(());
         }
-        let detail = "the disk, or its creator's share of it, is full of logs, checkpoints and blobs (`disk_bytes` and \
-                      `blob_bytes` in `domain.list`); delete keys or domains, and commits resume by themselves";
+        let detail = "the disk, or its creator's share of it, is full of logs, checkpoints and blobs (`smpdc \
+                      quota` and `smpdc status` show how much); delete keys or domains, and commits resume by themselves";
         Err(Decision::ResourceDenied { resource: Resource::Disk, detail: detail.into() })
     }
 

@@ -53,6 +53,13 @@ impl Image {
         write(&chunk)
     }
 
+    /// For a backup that its creator takes: without the identities of other domains, and with no fence.
+    pub fn for_creator(mut self) -> Self {
+        self.partners.clear();
+        self.roles.release_all(self.roles.highest_generation());
+        self
+    }
+
     /// The blobs that it names, and about how many bytes it and they have.
     pub fn survey(&self) -> (BTreeSet<BlobDigest>, u64) {
         /// Beside its key and value, or its payload.
@@ -164,7 +171,7 @@ impl DurableState {
         Ok(())
     }
 
-    fn check_part(&self, part: &ImagePart) -> Result<(), Malformed> {
+    pub(super) fn check_part(&self, part: &ImagePart) -> Result<(), Malformed> {
         let covers = |index| at_most("an index in the image", index, self.index);
         match *part {
             ImagePart::Index(index) if index < self.index => Err(Malformed("the image's index falls".into())),
@@ -187,7 +194,7 @@ impl DurableState {
         }
     }
 
-    fn restore_part(&mut self, part: ImagePart) -> Result<(), Malformed> {
+    pub(super) fn restore_part(&mut self, part: ImagePart) -> Result<(), Malformed> {
         self.check_part(&part)?;
         match part {
             ImagePart::Index(index) => {

@@ -2,6 +2,7 @@
 
 mod finished;
 mod image;
+mod import;
 mod outbox;
 mod queues;
 mod roles;
@@ -10,6 +11,7 @@ mod successor;
 mod ties;
 
 pub use image::Image;
+pub use import::Import;
 pub use outbox::Outbox;
 pub use roles::Roles;
 pub use state::DurableState;

@@ -81,18 +81,13 @@ impl Queues {
     }
 
     /// Its effect's key depends on the tick alone, so it is the same when a restored domain fires that again.
-    pub(crate) fn tick(
-        &mut self,
-        identity: Digest,
-        name: CronName,
-        tick_ms: u64,
-    ) -> Result<Intent, Malformed> {
+    pub(crate) fn tick(&mut self, seed: Digest, name: CronName, tick_ms: u64) -> Result<Intent, Malformed> {
         let unknown = || Malformed("a tick names no schedule".into());
         let (cron, fired_ms) = self.crons.get_mut(&name).ok_or_else(unknown)?;
         *fired_ms = tick_ms;
         let (target, name) = name;
         Ok(Intent {
-            key: Transcript::new(b'T').digest(identity).text(&target).text(&name).number(tick_ms).finish(),
+            key: Transcript::new(b'T').digest(seed).text(&target).text(&name).number(tick_ms).finish(),
             name,
             target,
             payload: cron.payload.clone(),

@@ -191,7 +191,7 @@ impl DurableState {
             RecordBody::Limits(target, limits) => self.outbox.queues.limit(target, limits, Vec::new()),
             RecordBody::Cron(name, cron) => self.outbox.queues.schedule(name, cron, unix_ms),
             RecordBody::Tick(name, tick_ms) => {
-                let intent = self.outbox.queues.tick(self.settings.identity, name, tick_ms)?;
+                let intent = self.outbox.queues.tick(self.settings.effect_seed(), name, tick_ms)?;
                 self.outbox.add(index, tick_ms, [intent.into()]);
             }
             RecordBody::Settle { effect, outcome, delay_ms, uncounted } => {

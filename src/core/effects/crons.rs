@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use protocol::ErrorKind::{Denied, Invalid, NotFound};
 use protocol::limits::check_size;
-use protocol::{Capability, Empty, Error, QUEUES_MAX, QueueSchedule, QueueUnschedule, Scheduled};
+use protocol::{Empty, QUEUES_MAX, QueueSchedule, QueueUnschedule, Scheduled};
 
 use super::calendar::Calendar;
 use super::limits::check_growth;
@@ -98,11 +98,6 @@ impl Part for Crons {
     }
 }
 
-fn require_scheduler(cx: &Context, call: &Call, target: &str) -> Result<(), Error> {
-    cx.require(call, Capability::Commit)?;
-    cx.access(call.uid).require_target(target)
-}
-
 pub fn schedule_cron(crons: &mut Crons, cx: &mut Context, call: &Call, params: QueueSchedule) -> Handled {
     let QueueSchedule {
         target,
@@ -116,7 +111,7 @@ pub fn schedule_cron(crons: &mut Crons, cx: &mut Context, call: &Call, params: Q
         catch_up,
         ..
     } = params;
-    require_scheduler(cx, call, &target)?;
+    cx.access(call.uid).require_manager(&target)?;
     cx.check_effects(1)?;
     check_unvouched(cx.settings())
         .map_err(|_| Denied.because("the domain takes only effects that have `evidence`"))?;
@@ -146,7 +141,7 @@ pub fn schedule_cron(crons: &mut Crons, cx: &mut Context, call: &Call, params: Q
 
 pub fn unschedule_cron(crons: &mut Crons, cx: &mut Context, call: &Call, params: QueueUnschedule) -> Handled {
     let name = (params.target, params.name);
-    require_scheduler(cx, call, &name.0)?;
+    cx.access(call.uid).require_manager(&name.0)?;
     if !cx.durable().outbox.queues.crons.contains_key(&name) {
         return Err(NotFound.because(format_args!("queue {} has no schedule named {}", name.0, name.1)));
     }

@@ -2,7 +2,7 @@
 
 use protocol::ErrorKind::Limit;
 use protocol::limits::check_size;
-use protocol::{Capability, Empty, Error, QUEUES_MAX, QueueLimit, Text};
+use protocol::{Empty, Error, QUEUES_MAX, QueueLimit, Text};
 
 use super::schedule::Schedule;
 use crate::call::Call;
@@ -11,8 +11,7 @@ use crate::format::{QueueLimits, RecordBody};
 
 pub fn limit_queue(cx: &mut Context, call: &Call, params: QueueLimit) -> Handled {
     let QueueLimit { target, concurrency, rate, .. } = params;
-    cx.require(call, Capability::Commit)?;
-    cx.access(call.uid).require_target(&target)?;
+    cx.access(call.uid).require_manager(&target)?;
     let limits = QueueLimits { concurrency, rate: rate.map(|rate| (rate.count, rate.per_ms)) };
     let limited = &cx.durable().outbox.queues.limited;
     let earlier = limited.get(&target).map(|it| it.limits);

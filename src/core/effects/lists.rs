@@ -4,9 +4,7 @@ use std::ops::Bound;
 
 use protocol::ErrorKind::{Invalid, NotFound};
 use protocol::limits::wire_size;
-use protocol::{
-    Capability, EffectGet, EffectInfo, EffectList, EffectStatus, Effects, Error, LimitInfo, Page,
-};
+use protocol::{EffectGet, EffectInfo, EffectList, EffectStatus, Effects, Error, LimitInfo, Page};
 use protocol::{QueueList, Queues, Rate, ScheduleInfo, Text, Value};
 
 use super::crons::Crons;
@@ -27,14 +25,15 @@ pub fn unsettled<'a>(cx: &'a Context, id: EffectId) -> &'a Unsettled {
     cx.durable().outbox.get(id).expect("the schedule and current claims name only unsettled effects")
 }
 
-/// An effect that the caller may deliver. It may have finished.
+/// An effect that the caller may see. It may have finished.
 pub fn find<'a>(
     schedule: &Schedule,
     cx: &'a Context,
     call: &Call,
     key: &str,
 ) -> Result<(EffectId, &'a Unsettled), Error> {
-    cx.require(call, Capability::Deliver)?;
+    let access = cx.access(call.uid);
+    access.require_inspector()?;
     let key = Digest::from_hex(key).unwrap_or_default();
     let found = schedule
         .find(key)
@@ -45,7 +44,10 @@ pub fn find<'a>(
             .because(format_args!("no effect has the key {key}; one that has ended is kept only for a time"))
     };
     let (id, effect) = found.ok_or_else(gone)?;
-    cx.access(call.uid).require_target(&effect.intent.target).map(|()| (id, effect))
+    if !access.may_inspect(&effect.intent.target) {
+        access.require_target(&effect.intent.target)?;
+    }
+    Ok((id, effect))
 }
 
 pub fn get_effect(schedule: &Schedule, cx: &Context, call: &Call, params: EffectGet) -> Handled {
@@ -58,7 +60,7 @@ pub fn get_effect(schedule: &Schedule, cx: &Context, call: &Call, params: Effect
 }
 
 pub fn list_effects(schedule: &Schedule, cx: &Context, call: &Call, params: &EffectList) -> Handled {
-    cx.require(call, Capability::Deliver)?;
+    cx.access(call.uid).require_inspector()?;
     let parse = |cursor: &Text| {
         parse_effect_id(&mut cursor.split('-'))
             .ok_or_else(|| Invalid.because("`cursor` is not from `effect.list`"))
@@ -79,7 +81,7 @@ pub fn list_effects(schedule: &Schedule, cx: &Context, call: &Call, params: &Eff
         let (target, status) = (&effect.intent.target, schedule.status(id, effect));
         let is_wanted = params.status.is_none_or(|wanted| wanted == status)
             && params.target.as_ref().is_none_or(|wanted| wanted == target)
-            && cx.access(call.uid).may_deliver_to(target);
+            && cx.access(call.uid).may_inspect(target);
         let info = is_wanted.then(|| describe(id, effect, status, params.values));
         if searched == SEARCHED_MAX || info.as_ref().is_some_and(|info| !page.admit(wire_bytes(info))) {
             let cursor = Some(format!("{}-{}", last.index, last.position).into());
@@ -121,10 +123,10 @@ fn describe(id: EffectId, effect: &Unsettled, status: EffectStatus, with_values:
 }
 
 pub fn list_queues(crons: &Crons, cx: &Context, call: &Call, params: &QueueList) -> Handled {
-    cx.require(call, Capability::Deliver)?;
+    cx.access(call.uid).require_inspector()?;
     let is_wanted = |target: &Text| {
         params.target.as_ref().is_none_or(|wanted| wanted == target)
-            && cx.access(call.uid).may_deliver_to(target)
+            && cx.access(call.uid).may_inspect(target)
     };
     let queues = &cx.durable().outbox.queues;
     let limits =

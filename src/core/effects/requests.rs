@@ -158,7 +158,9 @@ pub fn settle(schedule: &mut Schedule, cx: &mut Context, call: &Call, params: &E
 }
 
 pub fn resolve(schedule: &mut Schedule, cx: &mut Context, call: &Call, params: &EffectResolve) -> Handled {
+    cx.require(call, Capability::Deliver)?;
     let (id, effect) = find(schedule, cx, call, &params.effect_key)?;
+    cx.access(call.uid).require_target(&effect.intent.target)?;
     match schedule.status(id, effect) {
         EffectStatus::Unknown | EffectStatus::Failed => {
             conclude(schedule, cx, id, RecordBody::Resolve { effect: id, outcome: params.outcome })
@@ -168,12 +170,18 @@ pub fn resolve(schedule: &mut Schedule, cx: &mut Context, call: &Call, params: &
 }
 
 pub fn cancel(schedule: &mut Schedule, cx: &mut Context, call: &Call, params: &EffectCancel) -> Handled {
-    cx.require(call, Capability::Deliver)?;
+    let is_producer = cx.access(call.uid).is_producer();
+    if !is_producer {
+        cx.require(call, Capability::Deliver)?;
+    }
     let key = match params.index {
         Some(index) => first_of_commit(cx, index, None)?.1.key.to_text(),
         None => params.effect_key.clone().unwrap_or_default(),
     };
     let (id, effect) = find(schedule, cx, call, &key)?;
+    if !is_producer {
+        cx.access(call.uid).require_target(&effect.intent.target)?;
+    }
     match schedule.status(id, effect) {
         EffectStatus::Acknowledged => Err(BadState.because("the effect is acknowledged, so it is too late")),
         EffectStatus::Cancelled => cx.once_stored(Empty {}),

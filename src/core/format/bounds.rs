@@ -9,6 +9,9 @@ use super::record::{Intent, QueueLimits, Record, RecordBody, Role};
 /// Of an index, a generation or a time. It leaves room to count on, and the top bit for the ledger.
 pub const COUNT_MAX: u64 = 1 << 62;
 
+pub const GRANTS_MAX: usize = 4096;
+pub const ROLES_MAX: u32 = 16_384;
+
 pub fn at_most(what: &str, number: u64, max: u64) -> Result<(), Malformed> {
     if number <= max {
         Ok(())

@@ -9,7 +9,8 @@ mod record;
 mod settings;
 mod spelling;
 
-pub use bounds::{COUNT_MAX, at_most, check_delay, check_effect, check_limits, check_record, check_role};
+pub use bounds::{COUNT_MAX, GRANTS_MAX, ROLES_MAX};
+pub use bounds::{at_most, check_delay, check_effect, check_limits, check_record, check_role};
 pub use commit::{Authority, CommitRecord, PayloadView};
 pub use image::{EffectPhase, EvidenceKey, ImagePart, Unsettled, unsettled_bytes};
 pub use items::{Malformed, append_item, append_with_length, items};

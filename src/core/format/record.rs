@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use protocol::{Capability, CommitInfo, CommitStatus, Durability, Outcome, Policy, Text, Value};
+use protocol::{Capability, CommitInfo, CommitStatus, Durability, GrantInfo, Outcome, Policy, Text, Value};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -127,12 +127,15 @@ pub struct Role {
     pub ttl_ms: Option<u64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
 pub struct Grant {
     #[serde(with = "spelling")]
     pub capabilities: Vec<Capability>,
     /// Sorted. `None` allows every target.
     pub targets: Option<Vec<Text>>,
+    /// By which user, and when.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub given: Option<(u32, u64)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize)]
@@ -193,6 +196,13 @@ pub struct EffectId {
     pub position: u16,
 }
 
+impl Grant {
+    pub fn info(self, uid: u32, index: u64) -> GrantInfo {
+        let (by, time_ms) = self.given.unzip();
+        GrantInfo { index, uid, capabilities: self.capabilities, targets: self.targets, by, time_ms }
+    }
+}
+
 impl Report {
     pub fn bytes(&self) -> u64 {
         (self.result.as_ref().map_or(0, Value::size) + self.error.as_deref().map_or(0, str::len) + 96) as u64
@@ -214,6 +224,12 @@ impl QueueLimits {
 }
 
 impl Record {
+    /// The record as `commit.list` shows it, if it changes a grant.
+    pub fn as_grant(&self) -> Option<GrantInfo> {
+        let RecordBody::Grant(uid, grant) = &self.body else { return None };
+        Some(GrantInfo { time_ms: Some(self.unix_ms), ..grant.clone().info(*uid, self.index) })
+    }
+
     /// The record as `commit.list` shows it, if it is a decision.
     pub fn into_decision(self) -> Option<CommitInfo> {
         let (header, commit) = match self.body {

@@ -8,8 +8,9 @@ use protocol::{Text, Usage};
 use serde::{Deserialize, Serialize};
 
 use super::spelling;
-use crate::digest::Digest;
+use crate::digest::{Digest, Transcript};
 
+/// `Deliver` covers `Inspect`.
 pub const ALL_CAPABILITIES: [Capability; 5] = [
     Capability::Compute,
     Capability::Reconcile,
@@ -22,7 +23,7 @@ pub const ALL_CAPABILITIES: [Capability; 5] = [
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct DomainSettings {
     pub name: Text,
-    /// Random and secret. It keys the log's checksums, the effect keys and the claims.
+    /// Random and secret. It keys the log's checksums, the ledger's hashes and the claims.
     pub identity: Digest,
     pub creator: u32,
     #[serde(with = "spelling")]
@@ -42,6 +43,9 @@ pub struct DomainSettings {
     /// A replicated domain's place in etcd's catalog, where another user's domain had taken that of its name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub catalog_entry: Option<Text>,
+    /// Its creator may know this, and not the identity. The domains of earlier releases have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub effect_seed: Option<Digest>,
 }
 
 impl DomainSettings {
@@ -68,7 +72,22 @@ impl DomainSettings {
             generation_floor,
             evidence_sources,
             catalog_entry: None,
+            effect_seed: Some(Transcript::new(b'G').digest(identity).finish()),
         }
+    }
+
+    /// What effect keys, and the digests of commits across domains, are made from. A restored domain keeps it.
+    #[inline]
+    pub fn effect_seed(&self) -> Digest {
+        self.effect_seed.unwrap_or(self.identity)
+    }
+
+    /// Without the identity, which would let its creator forge frames of the log. Only whoever `may_know_identity`
+    /// gets it, where it is the seed of the effects.
+    pub fn for_creator(self, may_know_identity: bool) -> Self {
+        let effect_seed = self.effect_seed.or(may_know_identity.then_some(self.identity));
+        let identity = Transcript::new(b'I').digest(self.identity).finish();
+        Self { identity, effect_seed, ..self }
     }
 
     pub fn full_name(&self) -> FullName {

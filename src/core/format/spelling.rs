@@ -63,7 +63,7 @@ macro_rules! words {
 }
 
 words! {
-    Capability { Compute, Reconcile, Propose, Commit, Deliver }
+    Capability { Compute, Reconcile, Propose, Commit, Deliver, Inspect }
     Durability { Volatile, ProcessRecoverable, CrashDurable, ReplicatedDurable }
     InvariantKind { Sum, Count, Each }
     Isolation { Serializable, Snapshot, PerKey, LocalAtomic, Linearizable }

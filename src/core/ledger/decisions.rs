@@ -8,7 +8,7 @@ use std::sync::Arc;
 use imbl::OrdMap;
 use protocol::{CommitKey, CommitKeyView, Text};
 
-use super::entry::{Prior, RunEntry, Salt, entry_of, unknown_epoch};
+use super::entry::{LedgerEntry, Prior, RunEntry, Salt, entry_of, key_of, unknown_epoch};
 use super::fetched::{Fetched, Finding, Findings, Lookup, Reads};
 use super::merge::Merge;
 use super::run::{EpochName, Run};
@@ -50,7 +50,7 @@ impl Ledger {
     }
 
     pub(crate) fn decision_count(&self) -> u64 {
-        self.recent.count() + self.spilling.count() + self.disk.0.runs.count
+        self.table_count() + self.disk.0.runs.count
     }
 
     pub(crate) fn bytes(&self) -> u64 {
@@ -59,7 +59,7 @@ impl Ledger {
 
     /// Positions are 32 bits wide.
     pub(crate) fn has_room(&self) -> bool {
-        self.recent.count() + self.spilling.count() < u64::from(u32::MAX)
+        self.table_count() < u64::from(u32::MAX)
     }
 
     pub(crate) fn is_retired(&self, namespace: &str, epoch: u64) -> bool {
@@ -224,6 +224,10 @@ impl Ledger {
         self.recent.bytes() + self.spilling.bytes()
     }
 
+    pub(crate) fn table_count(&self) -> u64 {
+        self.recent.count() + self.spilling.count()
+    }
+
     /// The size of the runs that a checkpoint would let shrink to half or less.
     pub fn retired_bytes(&self) -> u64 {
         self.disk.0.runs.retired_bytes
@@ -298,6 +302,23 @@ impl Ledger {
         Ok(())
     }
 
+    /// Takes one decision into memory, unless it is retired.
+    pub(crate) fn adopt(
+        &mut self,
+        epoch: &EpochName,
+        entry: LedgerEntry,
+        sums: &[i64],
+        evidence: Option<Sealed>,
+    ) {
+        let (namespace, epoch) = epoch;
+        if !self.is_retired(namespace, *epoch) {
+            self.recent.insert(self.salt, (namespace, *epoch), || 0, entry, sums);
+            evidence
+                .into_iter()
+                .for_each(|it| self.insert_evidence((namespace.clone(), *epoch, key_of(&entry)), it));
+        }
+    }
+
     /// Call it after the checkpoint is restored, and before any record.
     pub fn restore_runs(&mut self, runs: Vec<Run>) {
         self.disk.0.stored_retired = self.retired.clone();
@@ -308,14 +329,8 @@ impl Ledger {
     pub fn salvage(&mut self, epochs: &[EpochName], mut block: &[u8]) -> Result<(), Malformed> {
         while !block.is_empty() {
             let entry = RunEntry::take(&mut block)?;
-            let (namespace, epoch) = epochs.get(entry.epoch()).ok_or_else(unknown_epoch)?;
             let (sums, evidence) = entry.extras()?;
-            if !self.is_retired(namespace, *epoch) {
-                self.recent.insert(self.salt, (namespace, *epoch), || 0, *entry.head(), &sums);
-                evidence
-                    .into_iter()
-                    .for_each(|it| self.insert_evidence((namespace.clone(), *epoch, entry.key()), it));
-            }
+            self.adopt(epochs.get(entry.epoch()).ok_or_else(unknown_epoch)?, *entry.head(), &sums, evidence);
         }
         Ok(())
     }

@@ -120,7 +120,7 @@ impl<'a> RunEntry<'a> {
         output[EPOCH_AT..LENGTH_AT].copy_from_slice(&epoch.to_le_bytes());
     }
 
-    pub(super) fn head(self) -> &'a LedgerEntry {
+    pub(crate) fn head(self) -> &'a LedgerEntry {
         self.0.first_chunk().expect("its length was checked")
     }
 
@@ -128,12 +128,12 @@ impl<'a> RunEntry<'a> {
         key_of(self.head())
     }
 
-    pub(super) fn epoch(self) -> usize {
+    pub(crate) fn epoch(self) -> usize {
         u32::from_le_bytes(*self.0[EPOCH_AT..].first_chunk().expect("its length was checked")) as usize
     }
 
     /// Its sums and its evidence.
-    pub(super) fn extras(self) -> Result<(Vec<i64>, Option<Sealed>), Malformed> {
+    pub(crate) fn extras(self) -> Result<(Vec<i64>, Option<Sealed>), Malformed> {
         match &self.0[EXTRAS_AT..] {
             [] => Ok(Default::default()),
             extras => rmp_serde::from_slice(extras)

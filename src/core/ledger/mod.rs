@@ -14,7 +14,7 @@ mod table;
 mod tests;
 
 pub use decisions::Ledger;
-pub use entry::{LedgerEntry, Prior, RunEntry, index_of, unread, unread_error};
+pub use entry::{LedgerEntry, Prior, RunEntry, index_of, key_of, unknown_epoch, unread, unread_error};
 pub use evidence::{seal, sealed_bytes};
 pub use fetched::{Fetched, Lookup, Reads};
 pub use merge::{Merge, MergeInput};

@@ -8,10 +8,8 @@ use super::holds::Holds;
 use crate::call::{Call, ConnectionId};
 use crate::commit::Fence;
 use crate::context::{Context, Handled, Part, at_once};
-use crate::format::{RecordBody, Role};
+use crate::format::{ROLES_MAX, RecordBody, Role};
 use crate::waits::{Topic, Waiting};
-
-const ROLES_MAX: u32 = 16_384;
 
 fn role_of(cx: &Context, fence: Fence) -> Option<(u32, Role)> {
     fence.role.and_then(|number| Some((number, cx.durable().roles.get(number)?.clone())))

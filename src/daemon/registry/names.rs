@@ -23,6 +23,12 @@ impl Registry {
     /// one where they were invited to the first.
     pub fn name_for_creation(&self, uid: u32, spelling: &str) -> Result<FullName, Error> {
         let (name, shard) = self.shared.sharded.routes.resolve(uid, spelling);
+        if shard.is_none() && name.user != uid && self.shared.sharded.routes.namesakes(&name).is_empty() {
+            return Err(NotFound.because(format_args!(
+                "there is no domain {spelling:?}, and only user {} can create it; for one of your own, name it {}",
+                name.user, name.name
+            )));
+        }
         if shard.is_some() || name.user != uid || spelling.ends_with(LOCAL_SUFFIX) {
             let name = self.find(uid, spelling)?;
             if name.user == uid || uid == ROOT_UID || self.has_granted(&name, uid) != Some(false) {

@@ -52,7 +52,7 @@ impl Replicas {
     pub fn cluster(&self) -> Result<&Cluster, Error> {
         self.cluster.as_deref().ok_or_else(|| {
             Invalid.because(
-                "`replicated_durable` needs an etcd cluster, under `[replication]` in the daemon's config",
+                "`replicated_durable` needs an etcd cluster, under `[replication]` in the daemon's config; ask root for one, or choose another durability",
             )
         })
     }

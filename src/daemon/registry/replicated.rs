@@ -38,9 +38,9 @@ impl Registry {
         Ok(())
     }
 
-    pub fn backup_sources(&self) -> Sources {
+    pub fn backup_sources(&self, only: Option<FullName>) -> Sources {
         let (cluster, known) = (self.replicas.cluster.clone(), self.replicas.known().cloned().collect());
-        Sources { cluster, files: self.store.replica_files(), known }
+        Sources { cluster, files: self.store.replica_files(), known, only }
     }
 
     pub fn reconfigure_cluster(&self) {
@@ -177,6 +177,7 @@ impl Registry {
             }
             None => {}
         }
+        self.check_unreserved(&name)?;
         let (cluster, config) = (replicas.cluster()?, self.shared.config());
         let creators = config.replication.as_ref().and_then(|replication| replication.creators.as_ref());
         if !is_administrator(*creator) && creators.is_some_and(|creators| !creators.contains(&User(*creator)))
@@ -215,8 +216,9 @@ impl Registry {
             Some(replica) => replicas.cluster().and_then(|_| {
                 replica.handle.as_ref().ok_or_else(|| Unavailable.because("its thread could not be started"))
             }),
-            None => Err(Invalid
-                .because(format_args!("domain {name} is not `replicated_durable`, so it has no other host"))),
+            None => Err(Invalid.because(format_args!(
+                "domain {name} is not `replicated_durable`, so it has no other host; use it here"
+            ))),
         };
         match handle {
             Ok(handle) => handle.lead(move |led| {

@@ -1,7 +1,7 @@
 //! The domains of this daemon, and the local ones' creation and deletion.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,6 @@ use store::{FIRST_SEGMENT_BYTES, Location, Store};
 use tracing::{error, info};
 
 use super::replicas::Replicas;
-use crate::config::Quota;
 use crate::mailbox::Mailbox;
 use crate::shared::Shared;
 
@@ -36,6 +35,8 @@ pub struct Registry {
     pub(super) store: Store,
     pub(super) domains: BTreeMap<FullName, Registered>,
     pub replicas: Replicas,
+    /// The names that restores hold, each for as long as its mark lives.
+    pub(super) reserved: BTreeMap<FullName, Weak<()>>,
     pub(super) shared: Arc<Shared>,
 }
 
@@ -43,7 +44,8 @@ impl Registry {
     /// Recovers every domain, and hands it to a shard. If one is damaged, no domain's files are changed.
     pub fn recover(store: Store, shared: Arc<Shared>) -> Result<Self, store::Error> {
         let found = recover_all(&store, &shared.sharded, shared.config().memory_bytes)?;
-        let mut registry = Self { store, domains: BTreeMap::new(), replicas: Replicas::default(), shared };
+        let (domains, replicas, reserved) = Default::default();
+        let mut registry = Self { store, domains, replicas, reserved, shared };
         found.into_iter().for_each(|(location, settings, loaded)| registry.open(location, settings, loaded));
         Ok(registry)
     }
@@ -58,6 +60,10 @@ impl Registry {
         Marks { index, generation }
     }
 
+    pub fn creators(&self) -> impl Iterator<Item = u32> {
+        self.domains.keys().map(|name| name.user).chain(self.replicas.followed().map(|it| it.creator))
+    }
+
     pub fn count_of(&self, creator: u32) -> u64 {
         let local = self.domains.values().map(|domain| &domain.settings);
         local.chain(self.replicas.followed()).filter(|settings| settings.creator == creator).count() as u64
@@ -70,10 +76,13 @@ impl Registry {
                 return Ok(Created { created: false }.into());
             }
             Some(_) => {
-                return Err(AlreadyExists.because(format_args!("domain {name} exists with other settings")));
+                return Err(AlreadyExists.because(format_args!(
+                    "domain {name} exists with other settings; `smpdc status {name}` shows them"
+                )));
             }
             None => {}
         }
+        self.check_unreserved(&name)?;
         self.check_room(uid)?;
         let location =
             self.store.create(settings.clone()).map_err(|cause| refusal("create", &name, &cause))?;
@@ -154,23 +163,33 @@ impl Registry {
         Ok(Domains { domains, more }.into())
     }
 
-    pub(super) fn check_room(&self, uid: u32) -> Result<(), Error> {
+    /// A job that starts meanwhile must not get an empty domain in the place of the one that is restored.
+    pub(super) fn check_unreserved(&self, name: &FullName) -> Result<(), Error> {
+        if self.reserved.get(name).is_some_and(|mark| mark.strong_count() > 0) {
+            return Err(Held.because(format_args!("domain {name} is being restored; ask again once it is")));
+        }
+        Ok(())
+    }
+
+    pub(super) fn check_count(&self, uid: u32) -> Result<(), Error> {
         let config = self.shared.config();
-        let limit = config.domains;
+        let (limit, quota) = (config.domains, config.quota_of(uid).domains);
         if self.count() >= limit {
             return Err(
                 Limit.because(format_args!("the daemon has its {limit} domains (`domains` in the config)"))
             );
         }
-        self.check_quota(uid, &config.quota_of(uid))
-    }
-
-    fn check_quota(&self, uid: u32, &Quota { domains, disk_bytes, .. }: &Quota) -> Result<(), Error> {
-        if self.count_of(uid) >= domains {
+        if self.count_of(uid) >= quota {
             return Err(Limit.because(format_args!(
-                "user {uid} has their {domains} domains (`quota.domains` in the config)"
+                "user {uid} has their {quota} domains (`quota.domains` in the config)"
             )));
         }
+        Ok(())
+    }
+
+    pub(super) fn check_room(&self, uid: u32) -> Result<(), Error> {
+        self.check_count(uid)?;
+        let disk_bytes = self.shared.config().quota_of(uid).disk_bytes;
         let used = self.shared.sharded.users.disk.of(uid).used();
         if used + FIRST_SEGMENT_BYTES > disk_bytes {
             self.shared
@@ -195,7 +214,7 @@ impl Registry {
         (0..loads.len()).min_by_key(|&shard| loads[shard]).expect("there is a shard")
     }
 
-    fn open(&mut self, location: Location, settings: DomainSettings, loaded: Option<Loaded>) {
+    pub(super) fn open(&mut self, location: Location, settings: DomainSettings, loaded: Option<Loaded>) {
         let shard = self.emptiest_shard();
         let (name, number, loaded) = (settings.full_name(), location.number, loaded.map(Box::new));
         self.shared.shards[shard].ask(|done| Event::Open {
@@ -209,7 +228,7 @@ impl Registry {
     }
 }
 
-fn refusal(action: &str, name: &FullName, cause: &store::Error) -> Error {
+pub(super) fn refusal(action: &str, name: &FullName, cause: &store::Error) -> Error {
     error!(domain = %name.name, creator = name.user, %cause, "cannot {action} a domain");
     let kind = if cause.is_disk_full() { Limit } else { Unavailable };
     kind.because(format_args!("cannot {action} domain {name}; ask again once this is put right: {cause}"))

@@ -302,10 +302,11 @@ impl Connection {
 
 /// These are answered by other threads, so only the window bounds the descriptors that wait to be sent.
 fn brings_descriptor(request: &Request) -> bool {
-    use DaemonRequest::{BufferLaunch, BufferLease, DaemonBackup};
+    use DaemonRequest::{BufferLaunch, BufferLease, DaemonBackup, DomainBackup, DomainRestore};
     matches!(
         request,
-        Request::Daemon(BufferLease(_) | BufferLaunch(_) | DaemonBackup(_))
-            | Request::Domain(DomainRequest::BlobOpen(_))
+        Request::Daemon(
+            BufferLease(_) | BufferLaunch(_) | DaemonBackup(_) | DomainBackup(_) | DomainRestore(_)
+        ) | Request::Domain(DomainRequest::BlobOpen(_))
     )
 }

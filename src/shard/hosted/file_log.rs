@@ -138,10 +138,10 @@ impl FileLog {
         let shared = env.shared.clone();
         let blobs = &shared.blobs;
         match task {
-            IoTask::ListCommits { after_index, through_index, limit } => {
+            IoTask::ListCommits(query) => {
                 let (files, log) = (self.maintenance.files.clone(), &self.writer.log);
-                let span = (log.cursor_below(after_index), log.tail().position);
-                env.jobs.push(Job::ListCommits { files, span, after_index, through_index, limit, reply_to });
+                let span = (log.cursor_below(query.after_index), log.tail().position);
+                env.jobs.push(Job::ListCommits { files, span, query, reply_to });
             }
             IoTask::StoreBlob(store) => {
                 let room = account.admit_blob(blobs.bytes_to_store(reply_to.call.uid, &store)?, env)?;

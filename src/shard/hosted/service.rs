@@ -4,9 +4,10 @@ use std::io;
 use std::sync::Arc;
 
 use kernel_iface::engine::Write;
-use protocol::{Answer, CommitKey, CommitPart, DomainInfo, DomainRequest, Empty, Error};
+use protocol::{Answer, CommitKey, CommitPart, DomainInfo, DomainRequest, Empty, Error, GrantInfo, Reply};
 use smpdc_core::{
-    Batch, Call, ConnectionId, Domain, DurableState, IoTask, Limits, Now, Pressure, ProposalRun, Room, Turn,
+    Batch, Call, ConnectionId, Domain, DomainSettings, DurableState, IoTask, Limits, Now, Pressure,
+    ProposalRun, Room, Turn,
 };
 use store::Recovered;
 
@@ -241,10 +242,18 @@ impl Service {
         mut deliver: impl FnMut((Call, Answer)),
     ) {
         self.refusals.drain(..).for_each(&mut deliver);
+        let mut grants = Vec::new();
+        let pass = |(call, answer): (Call, Answer)| {
+            if let Ok(Reply::GrantInfo(grant)) = &answer {
+                grants.push(grant.clone());
+            }
+            deliver((call, answer));
+        };
         match &mut self.log {
-            Log::File(_) => self.domain.take_replies().for_each(&mut deliver),
-            Log::Etcd(log) => log.ready.drain(..).for_each(&mut deliver),
+            Log::File(_) => self.domain.take_replies().for_each(pass),
+            Log::Etcd(log) => log.ready.drain(..).for_each(pass),
         }
+        grants.iter().for_each(|grant| log_grant(self.domain.settings(), grant));
         for (call, task) in self.domain.take_tasks() {
             let Some(home) = home_of(&call) else { continue };
             if let Some(answer) = self.start_task(task, ReplyTo::new(home, call.clone()), env) {
@@ -360,8 +369,8 @@ impl Service {
             (task, Log::File(log)) => {
                 log.start(task, reply_to, &self.domain, &self.account, env).err().map(Err)
             }
-            (IoTask::ListCommits { after_index, through_index, limit }, Log::Etcd(log)) => {
-                log.log.list_commits(after_index, through_index, limit, reply_to);
+            (IoTask::ListCommits(query), Log::Etcd(log)) => {
+                log.log.list_commits(query, reply_to);
                 None
             }
             (_, Log::Etcd(_)) => unreachable!("a replicated domain has no blobs"),
@@ -398,4 +407,12 @@ impl Service {
         let Log::Etcd(log) = &mut self.log else { unreachable!("only a replica tells of etcd") };
         log
     }
+}
+
+/// Call it once the change is stored, so that the daemon's log has none that a crash takes back.
+fn log_grant(settings: &DomainSettings, GrantInfo { uid, capabilities, targets, by, .. }: &GrantInfo) {
+    let capabilities: Vec<_> = capabilities.iter().map(ToString::to_string).collect();
+    let (capabilities, targets) = (capabilities.join(","), targets.as_ref().map(|targets| targets.join(",")));
+    let action = if capabilities.is_empty() { "revoked a grant" } else { "set a grant" };
+    tracing::info!(domain = %settings.name, creator = settings.creator, by, uid, capabilities, targets, "{action}");
 }

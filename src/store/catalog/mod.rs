@@ -4,6 +4,7 @@
 //! name: after a crash it is moved back if the catalog lists it, and removed if not. So a directory that is
 //! missing or unknown is never the work of a crash, and is refused.
 
+pub mod draft;
 mod transfer;
 
 use std::path::{Path, PathBuf};
@@ -174,10 +175,15 @@ impl Store {
         limbo.make()?;
         let filled = DomainFiles::initialize(&limbo, settings, None).and_then(|()| self.domains.sync());
         filled.inspect_err(|_| _ = limbo.destroy())?;
+        self.list(&listing)
+    }
+
+    /// Makes a domain of a directory in limbo that is whole and flushed.
+    fn list(&mut self, listing: &Listing) -> Result<Location, Error> {
         self.amend(|catalog| catalog.domains.push(listing.clone()))?;
         // It exists now, and can be served from limbo if it must.
         let is_moved = self.domains.rename(&listing.limbo_name(), &listing.directory_name()).is_ok();
-        Ok(self.location(&listing, &if is_moved { listing.directory_name() } else { listing.limbo_name() }))
+        Ok(self.location(listing, &if is_moved { listing.directory_name() } else { listing.limbo_name() }))
     }
 
     /// Nothing may be writing to the domain. After an error it must not be served: call this again, or leave it

@@ -55,6 +55,20 @@ fn assert_is_successor(daemon: &Daemon, old: &Raw, (generation, index): (u64, u6
 }
 
 #[test]
+fn one_replicated_domain_is_backed_up_alone_and_comes_back_as_a_local_one() {
+    let Some(etcd) = etcd() else { return };
+    let (one, lone) = (host("one", &etcd.endpoints(), STEADY), Daemon::start());
+    let (d, file) = (begin(&one), one.home().join("backup"));
+    one.create("other", replicated());
+    let saved = one.cli(&["backup", path(&file), "--domain", "d", "--json"]).json();
+    assert_eq!(saved["domains"].as_array().unwrap().len(), 1);
+    let (lost, restore) = (go_on(&one), ["restore", path(&file), "--domain", "d", "--local"]);
+    assert!(lone.cli(&restore[..4]).fails(1).contains("--local"));
+    lone.cli(&restore).ok();
+    assert_is_successor(&lone, &d, lost);
+}
+
+#[test]
 fn a_followers_backup_brings_the_domain_back_into_a_new_cluster_or_onto_one_host() {
     let Some([old, new]) = etcd().map(|old| [old, etcd().unwrap()]) else { return };
     let [one, two] = ["one", "two"].map(|name| host(name, &old.endpoints(), STEADY));

@@ -25,6 +25,7 @@ pub use pipeline::{PIECE_BYTES, Pace, Source};
 const FORMAT: &str = "blob1";
 const PARTIAL: &str = "partial";
 const SHRINK_BYTES: u64 = 4 << 20;
+const IMPORT_FLUSH_BYTES: u64 = 8 << 20;
 const LOG_RESERVE_BYTES_MAX: u64 = 1 << 30;
 
 #[derive(Clone, Debug)]
@@ -57,13 +58,18 @@ impl BlobDirectory {
     }
 
     /// Checks every file against its digest, and that each of `named` has one. Returns their number and bytes.
-    pub fn verify(&self, named: impl IntoIterator<Item = BlobDigest>) -> anyhow::Result<(u64, u64)> {
+    pub fn verify(
+        &self,
+        named: impl IntoIterator<Item = BlobDigest>,
+        progress: impl Fn(u64),
+    ) -> anyhow::Result<(u64, u64)> {
         let (mut digests, mut bytes) = (std::collections::BTreeSet::new(), 0);
         for path in self.paths()? {
             let Some(file) = parse(&path)? else { continue };
             self.open(file).and_then(|content| self.check(file, &content))?;
             digests.insert(file.digest);
             bytes += file.bytes;
+            progress(file.bytes);
         }
         for digest in named {
             ensure!(digests.contains(&digest), "{}: the file of blob {digest} is missing", self.0.display());
@@ -98,7 +104,7 @@ impl BlobDirectory {
         stored
     }
 
-    /// As `store`, for a store that is not served yet. False, with nothing stored, if the digest is another's.
+    /// As `store`, for a domain that is not served yet. False, with nothing stored, if the digest is another's.
     pub fn import(&self, digest: BlobDigest, mut content: impl Read) -> io::Result<bool> {
         self.make()?;
         let (mut draft, mut hasher) = (tempfile::NamedTempFile::new_in(&self.0)?, blake3::Hasher::new());
@@ -106,6 +112,10 @@ impl BlobDirectory {
         while let count @ 1.. = content.read(&mut piece)? {
             hasher.update(&piece[..count]);
             draft.write_all(&piece[..count])?;
+            // The commits of other domains wait for all that one flush writes.
+            if hasher.count() % IMPORT_FLUSH_BYTES < count as u64 {
+                draft.as_file().sync_data()?;
+            }
         }
         if hasher.finalize() != *digest.as_bytes() {
             return Ok(false);
@@ -166,8 +176,8 @@ impl BlobDirectory {
     }
 
     /// Blobs leave the end of the disk to the logs, so that the commits which would free them go on.
-    fn check_room(&self, bytes: u64) -> io::Result<()> {
-        let disk = statvfs(&self.0)?;
+    pub fn check_room(&self, bytes: u64) -> io::Result<()> {
+        let disk = statvfs(self.0.parent().expect("it is in a domain's directory"))?;
         let [total, free] =
             [disk.blocks(), disk.blocks_available()].map(|blocks| blocks * disk.fragment_size());
         let reserve = (total / 16).min(LOG_RESERVE_BYTES_MAX);

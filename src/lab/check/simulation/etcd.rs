@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use fastrand::Rng;
 use protocol::ErrorKind::Unavailable;
 use shard::{ReplicaEvent, ReplicatedLog, ReplyTo};
-use smpdc_core::{DomainSettings, DurableState, Exchange, Pressure};
+use smpdc_core::{DomainSettings, DurableState, Exchange, LogQuery, Pressure};
 
 #[derive(Clone, Copy)]
 struct Lead {
@@ -34,7 +34,7 @@ impl ReplicatedLog for Log {
         self.1.lock().push((self.0, exchange));
     }
 
-    fn list_commits(&self, _: u64, _: u64, _: Option<usize>, _: ReplyTo) {
+    fn list_commits(&self, _: LogQuery, _: ReplyTo) {
         unreachable!("no client lists commits")
     }
 }
