@@ -18,7 +18,7 @@ FUZZ_FLAGS := -Cpasses=sancov-module \
   $(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
 FUZZ_BINARIES = target/fuzz/$(shell rustc --print host-tuple)/debug/examples
 
-# Cargo's, for `build`, `wheel`, `deb` and `test-install`.
+# Cargo's, for `demo`, `build`, `wheel`, `deb` and `test-install`.
 PROFILE := release
 PROGRAM = target/$(PROFILE:dev=debug)/smpdc
 WHEEL_TOOLS := 'auditwheel==6.*' 'maturin[patchelf]>=1.17,<2' wheel
@@ -38,8 +38,8 @@ endef
 .NOTPARALLEL:
 
 demo: setup
-	cargo build --release --locked --bins --example demo
-	target/release/examples/demo target/release/smpdc
+	cargo build --profile $(PROFILE) --locked --bins --example demo
+	$(dir $(PROGRAM))examples/demo $(PROGRAM)
 
 # It downloads a model of 90 MB from Hugging Face.
 example-cards: setup
@@ -85,7 +85,7 @@ test-guest: setup
 	python3 -B tests/guest/boot.py "$$(packaging/build-deb target/debug/smpdc target/guest)"
 
 # It compiles the last commit twice more, and makes a bare Debian under target/install, which takes root.
-test-install: wheel
+test-install: demo wheel
 	$(call install_packages,debootstrap git)
 	tests/install/run $(PROFILE) target/wheels/smpdc-*.whl "$$(packaging/build-deb $(PROGRAM) target/install)"
 

@@ -12,9 +12,10 @@ import { setTimeout as sleep } from "node:timers/promises";
 const PATIENCE_MS = 30_000;
 
 function findSocket() {
-  const { SMPDC_SOCKET, XDG_RUNTIME_DIR, XDG_STATE_HOME } = process.env;
+  const { SMPDC_SOCKET, SMPDC_DATA, XDG_RUNTIME_DIR, XDG_STATE_HOME } = process.env;
+  if (SMPDC_SOCKET || SMPDC_DATA) return SMPDC_SOCKET || `${SMPDC_DATA}/smpdc.sock`;
   const own = `${XDG_RUNTIME_DIR || XDG_STATE_HOME || `${homedir()}/.local/state`}/smpdc/smpdc.sock`;
-  return SMPDC_SOCKET || (process.geteuid() !== 0 && existsSync(own) ? own : "/run/smpdc/smpdc.sock");
+  return process.geteuid() !== 0 && existsSync(own) ? own : "/run/smpdc/smpdc.sock";
 }
 
 // JSON.parse rounds integers above 2^53. So each number is set aside first, and an integer comes back as a BigInt.

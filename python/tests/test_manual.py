@@ -1,7 +1,7 @@
 """Follows the README and the tutorial as a reader would, and checks the manual's links.
 
 A block whose first line is `# NAME` is saved as that file. In a `console` block each `$` line is run, and must print the
-lines below it, where `…` stands for any text. An `sh` block sets up or installs, which `make` does.
+lines below it, where `…` stands for any text. An `sh` block sets up or installs, which CI or `make test-install` does.
 """
 
 import os
@@ -10,14 +10,25 @@ import signal
 import socket
 import subprocess
 import sys
+import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from conftest import eventually
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).resolve().parents[2]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 FILE_NAME = re.compile(r"# (\w+\.(?:py|toml))\n")
+
+
+# What runs each command of an `sh` block: CI, or `make test-install`.
+SET_UP = {
+    "make test": (".ci/run", r"^make test\b(?!-)"),
+    "make demo": ("Makefile", r"^test-install:.* demo\b"),
+    "pip install smpdc-*.whl": ("tests/install/run", r"pip install .*/smpdc-\*\.whl"),
+}
+# Files that no `python NAME` in a console block runs. The training script has a test of its own.
+RUN_BY = {"flows.toml": "smpdc up", "train.py": ""}
 
 
 def blocks(page):
@@ -35,7 +46,9 @@ class Terminal:
         self.folder = folder
         programs = [Path(sys.executable).parent, Path(os.environ.get("SMPDC_BIN", ".")).resolve().parent]
         path = os.pathsep.join([*map(str, reversed(programs)), os.environ["PATH"]])
-        self.variables = {**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1"}
+        self.variables = {**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1"}
+        for name in ("SMPDC_SOCKET", "SMPDC_DATA"):
+            self.variables.pop(name, None)
 
     def save(self, name, text):
         (self.folder / name).write_text(text)
@@ -47,11 +60,11 @@ class Terminal:
         """What a terminal shows, which includes the shell's word for SIGKILL."""
         screen = self.folder / "screen"
         with screen.open("w") as output, self.start(command, stdout=output, stderr=output) as process:
-            try:
-                eventually(lambda: process.poll() is not None or (kill_when and kill_when()))
-            finally:
-                process.kill()
-        assert process.returncode in (0, -signal.SIGKILL), screen.read_text()
+            deadline = time.monotonic() + 120
+            while process.poll() is None and time.monotonic() < deadline and not (kill_when and kill_when()):
+                time.sleep(0.02)
+            process.kill()
+        assert time.monotonic() < deadline and process.returncode in (0, -signal.SIGKILL), screen.read_text()
         return screen.read_text() + "Killed\n" * (process.returncode != 0)
 
     def follow(self, page, kill_when=None):
@@ -78,7 +91,8 @@ def test_the_readme_prints_what_it_shows(terminal):
     terminal.follow("README.md", kill_when=is_waiting)
 
 
-def test_the_readmes_training_survives_a_kill_with_the_same_losses(terminal, torch):
+@pytest.mark.skipif(not find_spec("torch"), reason="torch is not installed")
+def test_the_readmes_training_survives_a_kill_with_the_same_losses(terminal):
     terminal.save("train.py", files("README.md")["train.py"])
     # The small pipe holds the script up, so that it is still training when it is killed.
     with terminal.start("python train.py", stdout=subprocess.PIPE, bufsize=0, pipesize=4096) as process:
@@ -94,9 +108,9 @@ def test_the_readmes_training_survives_a_kill_with_the_same_losses(terminal, tor
     assert len(unbroken) == 1000 and before == unbroken[:350] and after == unbroken[resumed_at:]
 
 
+@pytest.mark.skipif(not find_spec("torchdata"), reason="torchdata is not installed")
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_guides_training_resumes_with_the_same_losses(terminal, ranks):
-    pytest.importorskip("torchdata.stateful_dataloader")
     terminal.save("ranks.py", files("docs/checkpoints.md")["ranks.py"])
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"--master-addr=127.0.0.1 --master-port={free.getsockname()[1]}"
@@ -112,3 +126,18 @@ def test_the_guides_training_resumes_with_the_same_losses(terminal, ranks):
     # Back to the middle of an epoch, and for two ranks to the end of one.
     terminal.run("smpdc checkpoints delete run42 35 47 --data ./state")
     assert losses() == {each for each in unbroken if each[0] > 23}
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_no_block_goes_unrun(page):
+    assert (ROOT / page).read_text().count("```") == 2 * len(blocks(page))
+    consoles = "".join(text for language, text in blocks(page) if language == "console")
+    for language, text in blocks(page):
+        if named := FILE_NAME.match(text):
+            assert RUN_BY.get(named[1], f"python {named[1]}\n") in consoles, named[1]
+        elif language == "sh":
+            for command in re.findall(r"^(.*?)(?: +#.*)?\n", text, re.MULTILINE):
+                file, pattern = SET_UP[command]
+                assert re.search(pattern, (ROOT / file).read_text(), re.MULTILINE), command
+        else:
+            assert language == "console" and text.startswith("$ "), text

@@ -1,6 +1,5 @@
 //! What a run found: as JSON, as a page, and beside an earlier run.
 
-mod chart;
 mod comparison;
 mod figures;
 mod html;
@@ -10,4 +9,4 @@ pub use comparison::{Pair, Saved};
 pub use figures::{
     CoreMap, Findings, Mechanisms, Missing, Percentiles, Record, Report, Row, Setting, SuiteReport, rate,
 };
-pub use html::{commits_image, page};
+pub use html::page;
