@@ -1,12 +1,13 @@
 //! A folder's daemon, which starts when a client wants it.
 //!
 //! A client that finds no daemon runs `smpdc start-folder`. Of those that race, the one that gets the store's lock hands
-//! it to `smpdc serve-folder` as standard input. Each ends once the daemon answers, so the daemon is no client's child.
+//! it to `smpdc serve-folder` as standard input. Each starter ends once the daemon answers, so the daemon is
+//! no client's child.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{self, Child, Command, Stdio};
@@ -139,7 +140,8 @@ fn open_log(path: &Path) -> io::Result<(File, File)> {
     if fs::metadata(path).is_ok_and(|log| log.len() > LOG_BYTES_MAX) {
         fs::rename(path, path.with_extension("log.old"))?;
     }
-    let (output, mut input) = (File::options().create(true).append(true).open(path)?, File::open(path)?);
+    let (output, mut input) =
+        (File::options().create(true).append(true).mode(0o600).open(path)?, File::open(path)?);
     input.seek(SeekFrom::End(0))?;
     Ok((output, input))
 }
