@@ -16,6 +16,7 @@ pub mod mapping;
 #[cfg(feature = "daemon")]
 pub mod memory;
 pub mod partition;
+pub mod polling;
 #[cfg(feature = "daemon")]
 pub mod pool;
 pub mod privileges;

@@ -1,14 +1,15 @@
 //! One life of a socket: bytes out, whole replies in. Only `Link::call` and `wait` block.
 
 use std::collections::VecDeque;
+use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-use std::{io, thread};
+use std::time::Duration;
 
 use kernel_iface::descriptors;
+use kernel_iface::polling::poll_for;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, send};
@@ -154,17 +155,12 @@ pub(super) fn events(readable: bool, writable: bool) -> PollFlags {
 }
 
 /// Waits for `events`, or returns early. Polling for `spin` saves being woken, which takes longer than most
-/// replies do; yielding lets a daemon on the same core answer.
+/// replies do.
 pub(super) fn wait(socket: &UnixStream, events: PollFlags, spin: Duration, timeout: Duration) {
     let is_ready = |timeout| poll(&mut [PollFd::new(socket.as_fd(), events)], timeout) != Ok(0);
-    let start = Instant::now();
-    while start.elapsed() < spin {
-        if is_ready(PollTimeout::ZERO) {
-            return;
-        }
-        thread::yield_now();
+    if !poll_for(spin, || is_ready(PollTimeout::ZERO)) {
+        is_ready(PollTimeout::try_from(milliseconds(timeout)).unwrap_or(PollTimeout::MAX));
     }
-    is_ready(PollTimeout::try_from(milliseconds(timeout)).unwrap_or(PollTimeout::MAX));
 }
 
 fn malformed(cause: String) -> io::Error {

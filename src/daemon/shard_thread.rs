@@ -1,10 +1,10 @@
 //! A shard's thread: waits for something to happen, gives the shard a turn, and carries out what that asks for.
 
 use std::sync::Arc;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use kernel_iface::engine::Completion;
+use kernel_iface::polling::poll_for;
 use shard::{Action, ENGINE_WORKS, Event, Job, Shard};
 use smpdc_core::Now;
 
@@ -42,23 +42,20 @@ pub fn run(number: usize, mut shard: Shard, inbox: &Inbox, shared: &Arc<Shared>)
     }
 }
 
-/// Polls briefly, yielding, and then sleeps. Returns the longest that it meant to take.
+/// Polls briefly, and then sleeps. Returns the longest that it meant to take.
 fn wait(
     shard: &mut Shard,
     inbox: &Inbox,
     completions: &mut Vec<Completion>,
     time_until: impl Fn(u64) -> Duration,
 ) -> Duration {
-    let (has_work, started) = (shard.has_work(), Instant::now());
-    loop {
+    let has_work = shard.has_work();
+    let is_ready = || {
         shard.engine().reap(Duration::ZERO, completions).expect(ENGINE_WORKS);
-        if has_work || !completions.is_empty() || !inbox.events.is_empty() {
-            return Duration::ZERO;
-        }
-        if started.elapsed() > POLLING {
-            break;
-        }
-        thread::yield_now();
+        has_work || !completions.is_empty() || !inbox.events.is_empty()
+    };
+    if poll_for(POLLING, is_ready) {
+        return Duration::ZERO;
     }
     let timeout =
         shard.next_deadline_ms().map_or(SLEEP_MAX, |deadline_ms| time_until(deadline_ms).min(NAP_MAX));

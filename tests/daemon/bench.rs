@@ -31,7 +31,12 @@ fn items(list: &Json) -> &[Json] {
 
 #[test]
 fn every_peer_does_the_same_commits_and_is_checked() {
-    let suite = measure(&["commit"])["suites"][0].take();
+    let out = tempfile::tempdir().unwrap();
+    let suite = measure(&["commit", "--out", out.path().to_str().unwrap()])["suites"][0].take();
+    for file in ["commits.svg", "report.html"] {
+        let charts = fs::read_to_string(out.path().join(file)).unwrap();
+        assert!(charts.contains("durable commits a second") && charts.contains(">SQLite 3"), "{charts}");
+    }
     let rows_of =
         |name| items(&suite["rows"]).iter().filter(|row| text(&row["subject"]).starts_with(name)).count();
     assert_eq!((rows_of("smpdc"), rows_of("SQLite")), (9, 1));
@@ -74,7 +79,7 @@ fn workloads_use_their_mechanisms_and_are_reported_in_full() {
         assert_eq!(record["reproducible_trace_bundle_digest"], digest.to_string());
     }
     let page = fs::read_to_string(out.path().join("report.html")).unwrap();
-    assert_eq!(page.matches("<svg").count(), items(&suite["rows"]).len());
+    assert_eq!(page.matches("class=\"bar\"").count(), items(&suite["rows"]).len());
     assert!(!page.contains("<script") && !page.contains("http"));
 }
 
@@ -122,7 +127,7 @@ fn large_domains_are_filled_measured_and_checked() {
         items(&report["suites"][suite]["rows"]).iter().map(|row| text(&row["subject"])).collect::<Vec<_>>()
     };
     assert_eq!(subjects(0), ["1024 keys", "39936 keys"].repeat(3));
-    assert_eq!(subjects(1), ["usual", "during a checkpoint"].repeat(3));
+    assert_eq!(subjects(1), ["usual", "during compaction"].repeat(3));
 }
 
 #[test]

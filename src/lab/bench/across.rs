@@ -1,4 +1,7 @@
 //! A commit across two domains, each part of which is a whole guarded commit, beside the guarded commit in one.
+//!
+//! One shard decides both parts, so half the rate is the ceiling, and such commits are not staged in runs. With two
+//! shards, one also waits to borrow from the other.
 
 use std::cell::RefCell;
 

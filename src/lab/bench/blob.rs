@@ -1,4 +1,7 @@
 //! Storing a large blob, beside the disk's and the processor's limits, and what that costs another domain.
+//!
+//! A store is timed until its answer. The baseline allocates a new file, writes it with `O_DIRECT` and 32 MiB in
+//! flight, and flushes it. Files are freed between turns, off the clock.
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -19,6 +22,7 @@ const BLOB_BYTES: usize = 1 << 30;
 /// More in flight than a store keeps, so that the baseline is the disk's limit and not this program's.
 const RAW_PIECE_BYTES: usize = 4 << 20;
 const RAW_DEPTH: u8 = 8;
+const BYSTANDER_CASE: &str = "another domain's commits";
 
 pub(super) fn run(rig: &Rig) -> Result<Findings> {
     let mut daemon = rig.daemon()?;
@@ -61,7 +65,7 @@ pub(super) fn run(rig: &Rig) -> Result<Findings> {
         format!("the daemon's memory peaked {extra_mib} MiB above what it was with the buffer leased"),
         "the blob reads back whole after SIGKILL".into(),
     ];
-    Ok(Findings::of(rows, notes))
+    Ok(Findings::of(rows, notes).counting(BYSTANDER_CASE, "commits"))
 }
 
 /// With new content, so that no earlier file is replaced and freed.
@@ -152,6 +156,6 @@ fn beside_stores(
             storer.join().expect("storing does not panic")
         })
     });
-    let rows = rig.compare("another domain's commits", Some(alone), [beside.then(|| empty(domain))])?;
+    let rows = rig.compare(BYSTANDER_CASE, Some(alone), [beside.then(|| empty(domain))])?;
     Ok((rows, median(store_rates.into_iter())))
 }

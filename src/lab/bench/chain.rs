@@ -1,4 +1,7 @@
 //! Dependent steps from the Rust client. Each reads its predecessor's write.
+//!
+//! A step also reads a `config` key, which a rival commit changes in some share of the runs. The serial baseline is the
+//! same chain with a window of one. Steps must commit in order, and be there after SIGKILL.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -18,6 +21,7 @@ const DEPTHS: [usize; 2] = [10, 1000];
 const OPEN_BRANCHES: usize = 1000;
 /// Decided commits that a line may have in flight, beyond its depth.
 const COMMITS_IN_FLIGHT: usize = 256;
+const BYSTANDER_CASE: &str = "guarded commit 16x32";
 
 pub(super) fn run(rig: &Rig) -> Result<Findings> {
     let mut daemon = rig.daemon()?;
@@ -47,7 +51,7 @@ pub(super) fn run(rig: &Rig) -> Result<Findings> {
     let steps: i64 = counters.iter().map(|counter| counter.committed).sum();
     rows.extend(beside_open_branches(rig)?);
     let note = format!("all {steps} acknowledged steps came in order, and are there after SIGKILL");
-    Ok(Findings::of(rows, vec![note]))
+    Ok(Findings::of(rows, vec![note]).counting(BYSTANDER_CASE, "guarded commits"))
 }
 
 /// A domain in which each step adds one to what it reads in `n`.
@@ -180,8 +184,7 @@ fn beside_open_branches(rig: &Rig) -> Result<Vec<Row>> {
         }
         beside.run(PIPELINED, turn)
     });
-    let rows =
-        rig.compare("guarded commit 16x32", Some(alone.subject("no branches", PIPELINED)), [with_branches])?;
+    let rows = rig.compare(BYSTANDER_CASE, Some(alone.subject("no branches", PIPELINED)), [with_branches])?;
     alone.verify(&quiet.client()?)?;
     beside.verify(&busy.client()?)?;
     Ok(rows)

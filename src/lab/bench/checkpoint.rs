@@ -1,4 +1,4 @@
-//! The guarded commit while its domain, of 1 GiB, is being checkpointed.
+//! The guarded commit while the log of its domain, of 1 GiB, is being compacted.
 
 use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
@@ -43,7 +43,7 @@ pub(super) fn run(rig: &Rig) -> Result<Findings> {
             daemon.wait_for_checkpoints();
             Ok(())
         });
-        let during = Subject::new("during a checkpoint", |turn| {
+        let during = Subject::new("during compaction", |turn| {
             loop {
                 turn.deadline = Instant::now() + SLICE;
                 load.borrow_mut().run(shape, turn)?;

@@ -1,5 +1,8 @@
 //! The guarded commit: one round trip that looks up a commit key, checks a fence and two versions, writes two
 //! values of 100 bytes, and is answered once durable.
+//!
+//! A case is connections × commits in flight on each. One thread generates the load for every server, over a Unix
+//! socket, on the core nearest to the daemon's first shard. Other suites make this commit in the compact encoding.
 
 use anyhow::{Context, Result};
 use client::{Encoding, Owner, Settings};
@@ -69,7 +72,7 @@ pub(super) fn run(rig: &Rig) -> Result<Findings> {
         let checkpoints: u64 = daemon.client()?.domains()?.iter().map(|info| info.counters.checkpoints).sum();
         daemon.restart()?;
         load.verify(&daemon.client()?)?;
-        note(name, load.acknowledged, &format!(" after SIGKILL; checkpoints during the run: {checkpoints}"));
+        note(name, load.acknowledged, &format!(" after SIGKILL; compactions during the run: {checkpoints}"));
     }
     if let Some((load, server)) = &mut valkey {
         server.restart()?;

@@ -1,4 +1,8 @@
 //! What effects cost: their whole life beside a plain commit, their way to a receiver, and a long backlog.
+//!
+//! In the first case every guarded commit carries one effect. One worker on the load's CPU claims and settles them, and
+//! a turn lasts until its last settlement is durable. After SIGKILL, no effect may come back. The second case sends one
+//! commit at a time through the daemon's own worker, signed and without TLS. That worker and the receiver are not pinned.
 
 use std::io::{BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpListener};

@@ -1,4 +1,6 @@
 //! The daemon's instructions for one guarded commit, counted by callgrind. The machine's noise cannot move that.
+//!
+//! It counts all threads, in the compact encoding. A full run adds MessagePack and JSON.
 
 use std::fs;
 use std::path::Path;

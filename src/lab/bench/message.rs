@@ -1,4 +1,6 @@
 //! Pipelined messages from the Rust client, and what rounds and messages cost a commit that uses neither.
+//!
+//! One thread sends them on one connection, and receives and acknowledges them in batches on another.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -18,6 +20,7 @@ const FLOW: &str = "receiver";
 /// Of open rounds, and of queued messages.
 const STANDING: u64 = 1000;
 const LONG: Duration = Duration::from_secs(24 * 3600);
+const BYSTANDER_CASE: &str = "guarded commit 16x32";
 
 pub(super) fn run(rig: &Rig) -> Result<Findings> {
     let daemon = rig.daemon()?;
@@ -38,10 +41,8 @@ pub(super) fn run(rig: &Rig) -> Result<Findings> {
     flow.stop()?;
     let delivered = delivered.get();
     rows.extend(beside_rounds_and_messages(rig)?);
-    Ok(Findings::of(
-        rows,
-        vec![format!("all {delivered} messages came in order, and each event was quiescent")],
-    ))
+    let note = format!("all {delivered} messages came in order, and each event was quiescent");
+    Ok(Findings::of(rows, vec![note]).counting(BYSTANDER_CASE, "guarded commits"))
 }
 
 /// A message counts once it is sent, received and acknowledged. Each is a request of its own.
@@ -83,5 +84,5 @@ fn beside_rounds_and_messages(rig: &Rig) -> Result<Vec<Row>> {
         root.send(Message::to(FLOW).body(&BODY[..]).ttl(LONG))?;
     }
     let beside = beside.subject(&format!("{STANDING} rounds and messages"), PIPELINED);
-    rig.compare("guarded commit 16x32", Some(alone.subject("none", PIPELINED)), [beside])
+    rig.compare(BYSTANDER_CASE, Some(alone.subject("none", PIPELINED)), [beside])
 }

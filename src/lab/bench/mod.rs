@@ -47,6 +47,7 @@ const STOLEN_SHARE_QUIET: f64 = 0.03;
 
 pub struct Suite {
     pub name: &'static str,
+    pub about: &'static str,
     /// What its rows count.
     pub unit: &'static str,
     turn_ms: u64,
@@ -57,21 +58,111 @@ pub struct Suite {
 pub const QUICK_SUITES: usize = 4;
 
 pub const SUITES: &[Suite] = &[
-    Suite { name: "commit", unit: "guarded commits", turn_ms: 200, run: commit::run },
-    Suite { name: "workloads", unit: "committed steps", turn_ms: 35, run: matrix::run },
-    Suite { name: "placement", unit: "guarded commits", turn_ms: 60, run: placement::run },
-    Suite { name: "shards", unit: "guarded commits", turn_ms: 120, run: shards::run },
-    Suite { name: "across", unit: "commits", turn_ms: 120, run: across::run },
-    Suite { name: "chain", unit: "dependent steps", turn_ms: 120, run: chain::run },
-    Suite { name: "effects", unit: "commits", turn_ms: 120, run: effects::run },
-    Suite { name: "blob", unit: "GiB, or commits", turn_ms: 120, run: blob::run },
-    Suite { name: "round", unit: "reconciled commits", turn_ms: 240, run: round::run },
-    Suite { name: "message", unit: "messages, or commits", turn_ms: 120, run: message::run },
-    Suite { name: "replicated", unit: "guarded commits", turn_ms: 120, run: replicated::run },
-    Suite { name: "keys", unit: "guarded commits", turn_ms: 240, run: keys::run },
-    Suite { name: "checkpoint", unit: "guarded commits", turn_ms: 240, run: checkpoint::run },
-    Suite { name: "young", unit: "guarded commits", turn_ms: 1000, run: young::run },
-    Suite { name: "instructions", unit: "guarded commits", turn_ms: 100, run: instructions::run },
+    Suite {
+        name: "commit",
+        about: "The guarded commit, beside Valkey, PostgreSQL, etcd, SQLite and the bare disk",
+        unit: "guarded commits",
+        turn_ms: 200,
+        run: commit::run,
+    },
+    Suite {
+        name: "workloads",
+        about: "Ten workloads, each run serially, in parallel, with speculation and with redundancy",
+        unit: "committed steps",
+        turn_ms: 35,
+        run: matrix::run,
+    },
+    Suite {
+        name: "placement",
+        about: "The guarded commit from each kind of neighbouring core, and the latency between cores",
+        unit: "guarded commits",
+        turn_ms: 60,
+        run: placement::run,
+    },
+    Suite {
+        name: "shards",
+        about: "The guarded commit on 1, 2, 4 and more shards, each with a domain and a thread of load",
+        unit: "guarded commits",
+        turn_ms: 120,
+        run: shards::run,
+    },
+    Suite {
+        name: "across",
+        about: "Commits in two domains at once, beside commits in one",
+        unit: "commits",
+        turn_ms: 120,
+        run: across::run,
+    },
+    Suite {
+        name: "chain",
+        about: "Steps that each read the last one's write, with and without speculation",
+        unit: "dependent steps",
+        turn_ms: 120,
+        run: chain::run,
+    },
+    Suite {
+        name: "effects",
+        about: "Committing, claiming and settling effects, and their way to a webhook's receiver",
+        unit: "commits",
+        turn_ms: 120,
+        run: effects::run,
+    },
+    Suite {
+        name: "blob",
+        about: "Storing 1 GiB, and what that costs the commits of another domain",
+        unit: "GiB",
+        turn_ms: 120,
+        run: blob::run,
+    },
+    Suite {
+        name: "round",
+        about: "Races of candidates that take 1 ms, or 20 ms in one run of twenty",
+        unit: "reconciled commits",
+        turn_ms: 240,
+        run: round::run,
+    },
+    Suite {
+        name: "message",
+        about: "Messages of 100 bytes, from sending to acknowledgement",
+        unit: "messages, or commits",
+        turn_ms: 120,
+        run: message::run,
+    },
+    Suite {
+        name: "replicated",
+        about: "A replicated domain beside plain transactions on the same etcd, and a takeover",
+        unit: "guarded commits",
+        turn_ms: 120,
+        run: replicated::run,
+    },
+    Suite {
+        name: "keys",
+        about: "The guarded commit among ten million keys, which takes 6 GB of memory",
+        unit: "guarded commits",
+        turn_ms: 240,
+        run: keys::run,
+    },
+    Suite {
+        name: "checkpoint",
+        about: "The guarded commit while the log of a domain of 1 GiB is compacted",
+        unit: "guarded commits",
+        turn_ms: 240,
+        run: checkpoint::run,
+    },
+    Suite {
+        name: "young",
+        about: "The first second of a new domain, beside one that has taken two million commits",
+        unit: "guarded commits",
+        turn_ms: 1000,
+        run: young::run,
+    },
+    Suite {
+        name: "instructions",
+        about: "The daemon's instructions for one guarded commit, which valgrind counts",
+        unit: "guarded commits",
+        turn_ms: 100,
+        run: instructions::run,
+    },
 ];
 
 impl Suite {
@@ -88,6 +179,7 @@ impl Suite {
         }
         Ok(SuiteReport {
             suite: self.name,
+            about: self.about,
             unit: self.unit,
             seconds_per_turn: rig.turn.get().as_secs_f64(),
             findings,

@@ -1,4 +1,6 @@
 //! What distance costs: the guarded commit from each kind of neighbour of the shard, and a map of the cores.
+//!
+//! The load runs on the shard's own core, its SMT sibling, the same L3, another L3, another node, and unpinned.
 
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicU32, Ordering};

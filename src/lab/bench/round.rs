@@ -1,4 +1,8 @@
 //! Races against a tail: each candidate takes a millisecond, or in 5% of runs twenty.
+//!
+//! An operation is one `Executor::race`, through to its durable commit. A candidate stops as soon as it is cancelled.
+//! A waiting one sleeps, and a CPU-bound one uses that much of its thread's CPU time. Work is the time of all candidates,
+//! and waste is the losers' part of it.
 
 use std::convert::Infallible;
 use std::hint::black_box;

@@ -1,4 +1,6 @@
 //! Scaling over shards: one domain on each, and a thread of load for each domain.
+//!
+//! It goes up to half the cores and 8 shards, or 64 in a full run.
 
 use anyhow::{Result, ensure};
 use client::Encoding;

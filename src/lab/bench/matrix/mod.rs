@@ -2,6 +2,10 @@
 //!
 //! A workload is a few lanes of dependent steps. A configuration decides which thread runs a step, whether it waits
 //! for the commit of the one before, and how many sources compute it.
+//!
+//! Afterwards each history is replayed in commit order: every step must have read the state just before it, written what
+//! one thread computes from that, and committed once. The daemon's counters must also show messages, rounds and branches
+//! exactly where a configuration names them. B7's kernel is light, so it measures copies and waits more than arithmetic.
 
 mod batch;
 mod configurations;

@@ -1,7 +1,9 @@
 //! The types whose JSON a report is.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
+use itertools::Itertools;
 use protocol::{Durability, IoStatus, Isolation};
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +23,7 @@ pub struct Setting {
     pub run_id: String,
     pub time: String,
     pub runtime_version: String,
+    /// Only a release build from git knows it.
     pub implementation_commit_hash: Measured<&'static str>,
     pub compiler_flags: &'static str,
     pub platform_topology: topology::Summary,
@@ -36,15 +39,26 @@ pub struct Setting {
 #[derive(Serialize)]
 pub struct SuiteReport {
     pub suite: &'static str,
+    #[serde(skip)]
+    pub about: &'static str,
     pub unit: &'static str,
     pub seconds_per_turn: f64,
     #[serde(flatten)]
     pub findings: Findings,
 }
 
+impl SuiteReport {
+    pub fn unit_of(&self, case: &str) -> &'static str {
+        self.findings.other_units.get(case).copied().unwrap_or(self.unit)
+    }
+}
+
 #[derive(Default, Serialize)]
 pub struct Findings {
     pub rows: Vec<Row>,
+    /// By case, where the rows count something else than the suite's unit.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub other_units: BTreeMap<&'static str, &'static str>,
     pub missing: Vec<Missing>,
     /// What was checked.
     pub notes: Vec<String>,
@@ -57,6 +71,25 @@ pub struct Findings {
 impl Findings {
     pub fn of(rows: Vec<Row>, notes: Vec<String>) -> Self {
         Self { rows, notes, ..Self::default() }
+    }
+
+    pub fn counting(mut self, case: &'static str, unit: &'static str) -> Self {
+        self.other_units.insert(case, unit);
+        self
+    }
+
+    pub fn rows_of(&self, case: &str) -> impl Iterator<Item = &Row> {
+        self.rows.iter().filter(move |row| row.case == case)
+    }
+
+    /// One line for each reason why rows are missing. A case that has no row at all is named in place of its subjects.
+    pub fn gaps(&self) -> impl Iterator<Item = String> {
+        self.missing.iter().map(|row| &row.reason).unique().map(|reason| {
+            let rows = self.missing.iter().filter(|row| row.reason == *reason);
+            let names =
+                rows.map(|it| if self.rows_of(&it.case).next().is_some() { &it.subject } else { &it.case });
+            format!("{}: {}", names.unique().format(", "), reason.lines().next().unwrap_or_default())
+        })
     }
 
     pub fn miss(&mut self, case: &str, subject: &str, reason: impl fmt::Display) {
@@ -112,22 +145,33 @@ pub struct Record {
     pub effect_delivery_policy: &'static str,
     pub seed: u64,
     pub lanes: usize,
+    /// Runs of a step.
     pub N_submitted: u64,
+    /// Runs that gave a result.
     pub N_local_verified: u64,
     pub N_committed: u64,
+    /// Runs that were lost.
     pub N_aborted: u64,
+    /// Runs that repeat a lost one.
     pub N_retry: u64,
+    /// Commits in doubt.
     pub N_unknown: u64,
+    /// Candidates that R2 overruled.
     pub N_outvoted: u64,
+    /// From a step's first run until its lane sees the answer.
     pub end_to_end_ms: Percentiles,
+    /// From a step's result until then.
     pub commit_only_ms: Percentiles,
     pub throughput_committed_per_second: f64,
     /// Cores kept busy by the daemon and the workload together.
     pub CPU_usage: f64,
     /// The share of the time in which a kernel ran.
     pub GPU_usage: Measured<f64>,
+    /// Of all packages, from RAPL, which usually takes root.
     pub CPU_energy_joule: Measured<f64>,
+    /// The GPU's figures are of the whole device, from NVML. Its sensors need turns of a second or more.
     pub GPU_energy_joule: Measured<f64>,
+    /// Resident in the daemon and the workload together.
     pub peak_ram_bytes: u64,
     pub peak_vram_bytes: Measured<u64>,
     pub log_bytes: u64,

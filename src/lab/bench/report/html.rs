@@ -5,14 +5,14 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use serde::Serialize;
 use serde_json::Value as Json;
 
-use super::figures::{CoreMap, Findings, Report, Row, SuiteReport, rate};
-use crate::bench::measured::NOT_MEASURED;
+use super::chart::{self, Chart};
+use super::figures::{CoreMap, Findings, Report, SuiteReport};
 
 const BLUE: u32 = 210;
 const ORANGE: u32 = 25;
 
 pub fn page(report: &Report) -> String {
-    let setting = report.setting;
+    let (setting, headline) = (report.setting, headline(report, &["16x32", "16x1", "1x1"]));
     let markup = html! {
         (DOCTYPE)
         html lang="en" {
@@ -20,14 +20,15 @@ pub fn page(report: &Report) -> String {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 title { "smpdc bench, " (setting.time) }
-                style { (PreEscaped(include_str!("page.css"))) }
+                style { (PreEscaped(chart::STYLE)) (PreEscaped(include_str!("page.css"))) }
             }
             body {
-                h1 { "smpdc bench" }
-                p { (setting.platform.cpu_model) "; " (setting.platform_topology) "; " (setting.time) }
+                h1 { "smpdc on this machine" }
+                p.quiet { (setting.platform.cpu_model) "; " (setting.platform_topology) "; " (setting.time) }
+                div.charts { @for chart in &headline { figure { (captioned(chart)) } } }
                 p.quiet {
-                    "A bar is the median of " (setting.rounds) " interleaved rounds, and its whisker spans them all. "
-                    "Each case has its own scale. A ratio is to the first row of its case."
+                    @if !headline.is_empty() { (COMMIT) " " }
+                    (method(report)) " Each chart has its own scale."
                 }
                 nav {
                     @for suite in &report.suites { a href={ "#" (suite.suite) } { (suite.suite) } }
@@ -42,13 +43,47 @@ pub fn page(report: &Report) -> String {
     markup.into_string()
 }
 
-fn section(SuiteReport { suite, unit, seconds_per_turn, findings }: &SuiteReport) -> Markup {
+/// The page's first charts as an image. `None` if no peer has been measured.
+pub fn commits_image(report: &Report) -> Option<String> {
+    let charts = headline(report, &["16x32", "1x1"]);
+    let caption = [COMMIT.into(), method(report), report.setting.platform.cpu_model.to_string()];
+    (!charts.is_empty()).then(|| chart::image(&charts, &caption))
+}
+
+const COMMIT: &str = "A commit checks two keys, writes them, and waits for the disk.";
+
+fn method(report: &Report) -> String {
+    format!("A bar is the median of {} rounds, and its line spans them all.", report.setting.rounds)
+}
+
+fn headline<'a>(report: &'a Report, cases: &[&str]) -> Vec<Chart<'a>> {
+    let commit = report.suites.iter().find(|suite| suite.suite == "commit");
+    cases.iter().filter_map(|case| Chart::against_peers(commit?, case)).collect()
+}
+
+fn captioned(chart: &Chart) -> Markup {
     html! {
-        h2 id=(suite) { (suite) " " span.quiet { (unit) " a second, in turns of " (seconds_per_turn) " s" } }
+        figcaption { h3 { (chart.finding) } p.quiet { (chart.case) } }
+        (chart.plot())
+    }
+}
+
+fn section(suite: &SuiteReport) -> Markup {
+    let findings = &suite.findings;
+    html! {
+        h2 id=(suite.suite) { (suite.suite) }
+        p { (suite.about) ". Each turn lasts " (suite.seconds_per_turn) " s." }
         @if !findings.records.is_empty() { (overview(findings)) }
-        @for case in cases(findings) { (plot(case, findings)) }
+        div.charts {
+            @for case in cases(findings) {
+                @if let Some(chart) = Chart::of(suite, case) { figure { (captioned(&chart)) (details(findings, case)) } }
+            }
+        }
         @if let Some(map) = &findings.core_to_core { (core_map(map)) }
-        ul.quiet { @for note in &findings.notes { li { (note) } } }
+        ul.quiet {
+            @for gap in findings.gaps() { li { "not measured: " (gap) } }
+            @for note in &findings.notes { li { (note) } }
+        }
     }
 }
 
@@ -56,41 +91,24 @@ fn cases(findings: &Findings) -> impl Iterator<Item = &str> {
     findings.rows.iter().map(|row| &*row.case).chain(findings.missing.iter().map(|row| &*row.case)).unique()
 }
 
-fn plot(case: &str, findings: &Findings) -> Markup {
-    let rows = findings.rows.iter().filter(|row| row.case == case);
-    let scale = rows.clone().map(|row| row.per_second_max).fold(0.0, f64::max);
+fn details(findings: &Findings, case: &str) -> Markup {
     let records: Vec<_> = findings.records.iter().filter(|record| record.workload == case).collect();
     html! {
-        h3 { (case) }
-        @if let Some(record) = records.first() { p.quiet { (record.workload_contract) } }
-        table.plot {
-            tr { th {} th {} th { "a second" } th { "ratio" } th { "p50, µs" } th { "p95, µs" } th { "p99, µs" } }
-            @for row in rows {
-                tr {
-                    th { (row.subject) }
-                    td { (bar(row, scale)) }
-                    td { (rate(row.per_second)) }
-                    td { @if let Some(ratio) = row.ratio { (format!("{ratio:.2}×")) } }
-                    @for latency in [row.p50_us, row.p95_us, row.p99_us] { td { (format!("{latency:.0}")) } }
+        details {
+            summary { "Latencies and details" }
+            @if let Some(record) = records.first() { p { (record.workload_contract) } }
+            table {
+                tr { th {} th { "ratio" } th { "p50, µs" } th { "p95, µs" } th { "p99, µs" } }
+                @for row in findings.rows_of(case) {
+                    tr {
+                        th { (row.subject) }
+                        td { @if let Some(ratio) = row.ratio { (format!("{ratio:.2}")) } }
+                        @for latency in [row.p50_us, row.p95_us, row.p99_us] { td { (format!("{latency:.0}")) } }
+                    }
                 }
             }
-            @for row in findings.missing.iter().filter(|row| row.case == case) {
-                tr.quiet { th { (row.subject) } td.text colspan="6" { (NOT_MEASURED) ": " (row.reason) } }
-            }
-        }
-        @for record in records {
-            details { summary { (record.configuration) } (fields(record)) }
-        }
-    }
-}
-
-fn bar(row: &Row, scale: f64) -> Markup {
-    let at = |per_second: f64| format!("{:.1}%", 100.0 * per_second / scale);
-    html! {
-        svg role="img" {
-            title { (rate(row.per_second_min)) " to " (rate(row.per_second_max)) " a second" }
-            rect.own[row.subject.starts_with("smpdc")] width=(at(row.per_second)) height="100%" {}
-            line x1=(at(row.per_second_min)) x2=(at(row.per_second_max)) y1="50%" y2="50%" {}
+            p.quiet { "A ratio is the median, over the rounds, of the rate divided by the first row's." }
+            @for record in records { details { summary { (record.configuration) } (fields(record)) } }
         }
     }
 }
@@ -100,10 +118,12 @@ fn overview(findings: &Findings) -> Markup {
     let subjects =
         findings.rows.iter().map(|row| &row.subject).chain(findings.missing.iter().map(|row| &row.subject));
     let subjects: Vec<_> = subjects.unique().collect();
-    let ratio =
-        |case, subject| findings.rows.iter().find(|row| row.case == case && row.subject == subject)?.ratio;
+    let ratio = |case, subject| {
+        let row = findings.rows_of(case).find(|row| row.subject == subject)?;
+        Some(row.per_second / findings.rows_of(case).next()?.per_second)
+    };
     html! {
-        p.quiet { "Rates as multiples of the serial one. Blue is faster, and orange slower." }
+        p.quiet { "Rates as multiples of the serial one. Blue is faster, orange is slower, and a dash was not measured." }
         div.wide {
             table.map {
                 tr { th {} @for subject in &subjects { th { (subject) } } }
@@ -115,9 +135,17 @@ fn overview(findings: &Findings) -> Markup {
                                 td style=(shade(if ratio < 1.0 { ORANGE } else { BLUE }, ratio.log2().abs() / 2.5)) {
                                     (format!("{ratio:.2}"))
                                 }
-                            } @else { td.absent { (NOT_MEASURED) } }
+                            } @else { td.quiet { "–" } }
                         }
                     }
+                }
+            }
+        }
+        details {
+            summary { "What each configuration does" }
+            dl {
+                @for record in findings.records.iter().unique_by(|record| record.configuration) {
+                    dt { (record.configuration) } dd { (record.strategy) }
                 }
             }
         }
@@ -127,7 +155,7 @@ fn overview(findings: &Findings) -> Markup {
 fn core_map(CoreMap { cpus, nanoseconds }: &CoreMap) -> Markup {
     let slowest = nanoseconds.iter().flatten().filter_map(|latency| latency.0).fold(0.0, f64::max);
     html! {
-        h3 { "core to core" }
+        h3 { "Core to core" }
         p.quiet { "Nanoseconds for a cache line to pass from one CPU to another." }
         div.wide {
             table.map {

@@ -1,5 +1,6 @@
 //! What a run found: as JSON, as a page, and beside an earlier run.
 
+mod chart;
 mod comparison;
 mod figures;
 mod html;
@@ -9,4 +10,4 @@ pub use comparison::{Pair, Saved};
 pub use figures::{
     CoreMap, Findings, Mechanisms, Missing, Percentiles, Record, Report, Row, Setting, SuiteReport, rate,
 };
-pub use html::page;
+pub use html::{commits_image, page};

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::builder::PossibleValuesParser;
+use clap::builder::{PossibleValue, PossibleValuesParser};
 use cli::{Global, output};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -21,15 +21,15 @@ pub struct Args {
     #[command(subcommand)]
     command: Option<Command>,
     /// With none, the first four are run
-    #[arg(value_parser = PossibleValuesParser::new(SUITES.iter().map(|suite| suite.name)))]
+    #[arg(value_parser = PossibleValuesParser::new(SUITES.iter().map(|it| PossibleValue::new(it.name).help(it.about))))]
     suites: Vec<String>,
-    /// Run every suite, or those named, with longer turns and more rounds
+    /// Run every suite, or those named, with turns four times as long and more rounds
     #[arg(long)]
     full: bool,
-    /// Also write report.html, report.json and each workload's history here
+    /// Also write report.html, report.json, commits.svg and each workload's history here
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// A directory on the disk to measure
+    /// A directory on the disk to measure. What is written there is removed
     #[arg(long, default_value = "/var/tmp")]
     dir: PathBuf,
     /// How long each subject runs in each round [default: each suite's own]
@@ -113,6 +113,9 @@ fn progress_bar(suites: usize) -> ProgressBar {
 fn save(report: &Report, directory: &Path) -> Result<()> {
     fs::write(directory.join("report.json"), serde_json::to_string_pretty(report)?)?;
     fs::write(directory.join("report.html"), report::page(report))?;
+    if let Some(image) = report::commits_image(report) {
+        fs::write(directory.join("commits.svg"), image)?;
+    }
     for record in report.suites.iter().flat_map(|suite| &suite.findings.records) {
         let name = format!("{} {}.csv", record.workload, record.configuration).replace(' ', "-");
         fs::create_dir_all(directory.join("histories"))?;

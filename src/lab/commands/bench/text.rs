@@ -3,7 +3,7 @@
 use cli::output;
 use itertools::Itertools;
 
-use crate::bench::report::{CoreMap, Findings, NOT_MEASURED, Report, Row, Setting, SuiteReport, rate};
+use crate::bench::report::{CoreMap, NOT_MEASURED, Report, Row, Setting, SuiteReport, rate};
 
 pub fn of(report: &Report) -> String {
     heading(report.setting) + &report.suites.iter().map(section).join("")
@@ -31,7 +31,7 @@ fn heading(setting: &Setting) -> String {
     )
 }
 
-fn section(SuiteReport { suite, unit, seconds_per_turn, findings }: &SuiteReport) -> String {
+fn section(SuiteReport { suite, unit, seconds_per_turn, findings, .. }: &SuiteReport) -> String {
     let cells = |row: &Row| {
         [
             row.case.clone(),
@@ -46,24 +46,10 @@ fn section(SuiteReport { suite, unit, seconds_per_turn, findings }: &SuiteReport
     let headings = ["CASE", "SUBJECT", ">PER SECOND", ">SPREAD", ">P50 µs", ">P99 µs", ">RATIO"];
     let table = output::aligned(headings, findings.rows.iter().map(cells));
     let map = findings.core_to_core.as_ref().map(core_map).unwrap_or_default();
-    let notes: String =
-        missing(findings).chain(findings.notes.iter().cloned()).map(|line| line + "\n").collect();
-    format!("\n{suite}: {unit}, in turns of {seconds_per_turn} s\n{table}{notes}{map}")
-}
-
-/// One line for each reason. A case that has no row at all is named in place of its subjects.
-fn missing(findings: &Findings) -> impl Iterator<Item = String> {
-    findings.missing.iter().map(|row| &row.reason).unique().map(|reason| {
-        let rows = findings.missing.iter().filter(|row| row.reason == *reason);
-        let names = rows.map(|it| {
-            if findings.rows.iter().any(|row| row.case == it.case) { &it.subject } else { &it.case }
-        });
-        format!(
-            "{NOT_MEASURED}: {}: {}",
-            names.unique().format(", "),
-            reason.lines().next().unwrap_or_default()
-        )
-    })
+    let gaps = findings.gaps().map(|gap| format!("{NOT_MEASURED}: {gap}"));
+    let notes: String = gaps.chain(findings.notes.iter().cloned()).map(|line| line + "\n").collect();
+    let others = findings.other_units.iter().map(|(case, unit)| format!(", or {unit} in `{case}`")).join("");
+    format!("\n{suite}: {unit}{others}, in turns of {seconds_per_turn} s\n{table}{notes}{map}")
 }
 
 fn core_map(CoreMap { cpus, nanoseconds }: &CoreMap) -> String {
