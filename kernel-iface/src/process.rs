@@ -141,6 +141,14 @@ impl Process {
         lineage(self.task.id)
     }
 
+    pub fn parent(&self) -> io::Result<Process> {
+        let parent_id = || status(&self.directory()).map(|status| status.ppid.cast_unsigned());
+        let pid = parent_id()?;
+        let parent = Process::with(pid, pidfd_open(pid)?)?;
+        // Still its parent, so the number has not passed to another process meanwhile.
+        if parent_id()? == pid && self.is_alive() { Ok(parent) } else { Err(gone()) }
+    }
+
     /// Its children whose real and effective user is `uid`.
     pub fn children_of_user(&self, uid: u32) -> impl Iterator<Item = Process> {
         children(self.task.id).filter_map(move |pid| {
@@ -191,6 +199,18 @@ impl Process {
 impl AsFd for Process {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.pidfd.as_fd()
+    }
+}
+
+/// Whether the process that had `pid` at the moment `seen`, in [`ticks_since_boot`], is known to have ended.
+pub fn has_ended(pid: u32, seen: u64) -> bool {
+    match pidfd_open(pid) {
+        Ok(pidfd) => {
+            Task::read(pid, &format!("/proc/{pid}")).is_ok_and(|task| task.started > seen)
+                || !Process { task: Task { id: pid, started: seen }, pidfd }.is_alive()
+        }
+        // EINVAL: the number is a thread's now.
+        Err(error) => is_gone(&error) || error.raw_os_error() == Some(libc::EINVAL),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use client::{FlowInfo, Prefer, Text};
-use protocol::{FlowMove, Flows};
+use protocol::FlowMove;
 use topology::{CpuList, parse_cpu_list};
 
 use crate::global::Global;
@@ -59,7 +59,7 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<()> {
     let client = global.client()?;
     match args.action {
         Action::List => {
-            let flows = Flows { flows: client.flows()? };
+            let flows = client.call(protocol::FlowList {})?;
             output::show(global, &flows, || table(&flows.flows))
         }
         Action::Move { flow, cores, cpus, whereabouts: Whereabouts { near, gpu, prefer } } => {

@@ -53,7 +53,7 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<()> {
     let cards =
         (args.files != Files::default()).then(|| texts_of(&args.files, &args.command[0])).transpose()?;
     let is_gpu_chosen = gpu.is_some();
-    let request = FlowRegister { flow, cores, exclusive, near, gpu, prefer, tid: None, takeover, cards };
+    let request = FlowRegister { flow, cores, exclusive, near, gpu, prefer, tid: None, takeover, cards, supervised: None };
     let flow = global.creating_client()?.call(request).map_err(openmp::explain)?;
     if flow.shared {
         eprintln!("smpdc: too few cores are free, so flow {} shares some with other flows", flow.flow);

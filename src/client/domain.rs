@@ -122,7 +122,13 @@ impl Domain {
     /// What was committed under `prefix` after an index, waiting at most `wait` for the first change.
     pub fn watch(&self, prefix: &str, after_index: u64, wait: Duration) -> Result<Changes, Error> {
         let (domain, wait_ms) = (self.name.clone(), milliseconds(wait));
-        self.client.call(StateWatch { domain, prefix: prefix.into(), after_index, wait_ms })
+        self.client.call(StateWatch {
+            domain,
+            prefix: prefix.into(),
+            after_index,
+            wait_ms,
+            background: false,
+        })
     }
 
     /// What has become of a commit key.

@@ -6,7 +6,9 @@ use std::{fs, io};
 
 use protocol::TopologyGet;
 use protocol::client::Error;
-use protocol::{CardTexts, FlowInfo, FlowList, FlowMove, FlowRegister, FlowRelease, Prefer, Text};
+use protocol::{
+    CardTexts, FlowInfo, FlowList, FlowMove, FlowProgress, FlowRegister, FlowRelease, Prefer, Text,
+};
 
 use crate::daemon::Client;
 use crate::openmp;
@@ -188,6 +190,11 @@ impl Client {
 
     pub fn release_flow(&self, name: impl Into<Text>) -> Result<(), Error> {
         self.call_once(FlowRelease { flow: name.into(), generation: None }).map(drop)
+    }
+
+    /// Says that this process is getting on, so that `hang_after` starts anew. A commit says the same.
+    pub fn progress(&self) -> Result<(), Error> {
+        self.call(FlowProgress {}).map(drop)
     }
 
     /// Every user's flows, by name.

@@ -270,6 +270,7 @@ impl Dispatcher<'_> {
             lease_ms: Some(milliseconds(*lease)),
             wait_ms: if self.until_idle { 0 } else { milliseconds(*poll).max(1) },
             attempts_max: *attempts,
+            tied: true,
             ..EffectClaim::default()
         })?;
         self.claim = Some((claim, self.leases.is_empty()));

@@ -10,7 +10,7 @@ use crate::call::{Call, ConnectionId};
 use crate::commit::{Access, Committer, Fence, Terms};
 use crate::digest::Secrets;
 use crate::durable::DurableState;
-use crate::format::{DomainSettings, PayloadView, RecordBody};
+use crate::format::{DomainSettings, Holder, PayloadView, RecordBody};
 use crate::payload::{Payload, canonical, record_bytes};
 use crate::task::IoTask;
 use crate::waits::{Waiting, Waits};
@@ -42,6 +42,9 @@ pub trait Part {
     fn next_deadline_ms(&self) -> Option<u64>;
 
     fn disconnect(&mut self, _: &mut Context, _: ConnectionId) {}
+
+    /// Frees what processes have held since before the restart, where they have ended.
+    fn bury(&mut self, _: &mut Context, _is_dead: &mut dyn FnMut(&Holder) -> bool) {}
 
     /// Follows what has been decided or become visible. It runs after every change to the domain.
     fn catch_up(&mut self, _: &mut Context) {}

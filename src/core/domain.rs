@@ -15,7 +15,7 @@ use crate::commit::{Batch, Committer, Terms};
 use crate::context::{Context, Handled, Part, Step};
 use crate::digest::Secrets;
 use crate::durable::{DurableState, Image};
-use crate::format::DomainSettings;
+use crate::format::{DomainSettings, Holder};
 use crate::ledger::{Ledger, Lookup};
 use crate::lookups::lookups_of;
 use crate::parts::Parts;
@@ -240,6 +240,13 @@ impl Domain {
         running.cx.waits.disconnect(connection);
         running.cx.committer.tracer.0.disconnect(connection);
         running.parts.each_mut().into_iter().for_each(|part| part.disconnect(&mut running.cx, connection));
+        running.catch_up();
+    }
+
+    /// Frees the roles and claims that outlasted the restart, of each holder that `is_dead`.
+    pub fn bury(&mut self, mut is_dead: impl FnMut(&Holder) -> bool, turn: Turn) {
+        let mut running = self.run(turn);
+        running.parts.each_mut().into_iter().for_each(|part| part.bury(&mut running.cx, &mut is_dead));
         running.catch_up();
     }
 

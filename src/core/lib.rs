@@ -49,7 +49,7 @@ pub use coordinator::{Coordinator, Doomed, Torn};
 pub use digest::Digest;
 pub use domain::{Domain, Footprint};
 pub use durable::{DurableState, Image, Import, Marks};
-pub use format::{DomainSettings, Malformed, Record, Tie};
+pub use format::{DomainSettings, Holder, Malformed, PidSpace, Record, Tie};
 pub use ledger::{EpochName, Fetched, HashRange, Ledger, Lookup, Merge, MergeInput, Reads};
 pub use ledger::{Run, RunBuilder, RunEntry, RunFile, RunPlan, Spill};
 pub use proposed::ProposalRun;

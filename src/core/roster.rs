@@ -8,6 +8,7 @@ use protocol::names::Scope;
 use protocol::{Error, FullName, Text};
 
 use crate::call::Call;
+use crate::format::{Holder, PidSpace};
 
 /// A process or thread: its number, and when it started, in the kernel's ticks since boot.
 pub type Task = (u32, u64);
@@ -36,6 +37,8 @@ pub struct Roster {
     /// By process id.
     pub stamps: BTreeMap<u32, Stamp>,
     pub daemon_user: u32,
+    /// The daemon's own, if it can tell processes apart.
+    pub pid_space: Option<PidSpace>,
 }
 
 impl Roster {
@@ -59,6 +62,10 @@ impl Roster {
         let stamp =
             |pid| self.stamps.get(&pid).filter(|it| it.uid == call.uid && it.started <= call.peer.accepted);
         stamp(call.peer.pid).or_else(|| stamp(call.peer.carded_ancestor)).map(|it| it.fingerprint.clone())
+    }
+
+    pub fn holder(&self, call: &Call) -> Option<Holder> {
+        self.pid_space.map(|space| Holder { space, pid: call.peer.pid, seen: call.peer.accepted })
     }
 
     /// The flow that `spelling` means to `caller`.

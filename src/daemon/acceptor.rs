@@ -75,6 +75,11 @@ impl Acceptor {
         let (uid, pid) = (credentials.uid(), credentials.pid().unsigned_abs());
         let peer =
             Peer { pid, accepted: ticks_since_boot(), carded_ancestor: self.carded_ancestor(uid, pid) };
+        let instance = self.shared.instance_of(uid, pid);
+        if instance.as_ref().is_some_and(|instance| instance.is_fenced()) {
+            turn_away(&socket, ErrorKind::Denied.because("this process is fenced: its flow has passed to another"));
+            return Ok(());
+        }
         let mut door = self.door();
         if door.is_closed {
             return Ok(());
@@ -91,7 +96,8 @@ impl Acceptor {
         let caller = Caller { connection, uid, socket, peer, _seats };
         let shard =
             usize::try_from(door.accepted % self.shared.shards.len() as u64).expect("it is below a length");
-        self.shared.shards[shard].send(Event::Adopt(Box::new(Connection::new(caller)), None));
+        let connection = Connection::new(caller).within(instance);
+        self.shared.shards[shard].send(Event::Adopt(Box::new(connection), None));
         Ok(())
     }
 

@@ -190,7 +190,12 @@ impl Control {
             }
             R::FlowMove(params) => return self.flows.relocate(uid, *params, responder),
             R::FlowRelease(params) => self.flows.release(uid, &params),
-            R::FlowList(_) => Ok(self.flows.table().list(uid).into()),
+            R::FlowList(_) => Ok(self.flows.list(uid).into()),
+            R::FlowSupervise(params) => self.flows.supervise(caller, *params),
+            R::FlowPromote(params) => self.flows.promote(uid, &params),
+            R::FlowFence(params) => self.flows.fence(uid, &params),
+            R::FlowRestart(params) => self.flows.supervision().restart(uid, &params).map(Into::into),
+            R::FlowProgress(_) => Ok(Empty {}.into()),
             R::TopologyGet(_) => Ok(self.flows.table().topology().into()),
         };
         responder.respond(answer);

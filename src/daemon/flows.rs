@@ -5,19 +5,25 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
-use host::flows::FlowTable;
+use host::flows::{FlowTable, out_of_reach};
 use kernel_iface::process::Peer;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use protocol::{Answer, Empty, FlowCards, FlowInfo, FlowMove, FlowRegister, FlowRelease};
+use protocol::{
+    Answer, Empty, FlowCards, FlowFence, FlowInfo, FlowMove, FlowPromote, FlowRegister, FlowRelease,
+};
+use protocol::{FlowReport, FlowSupervise, FullName};
 use shard::{Caller, Event};
 use topology::{Gpu, Machine};
 
 use crate::mailbox::Responder;
 use crate::shared::Shared;
+use crate::supervision::{Supervision, own};
 
 #[derive(Clone)]
 pub struct Flows {
     table: Arc<Mutex<FlowTable>>,
+    /// Locked after the table.
+    supervision: Arc<Mutex<Supervision>>,
     shared: Arc<Shared>,
     gpus: Arc<[Gpu]>,
 }
@@ -27,7 +33,12 @@ impl Flows {
         let (status, gpus) = (&shared.status, machine.gpus.as_slice().into());
         let table = FlowTable::open(data, machine, status.shards.iter().map(|shard| shard.cpu).collect())?;
         let exits = table.as_fd().try_clone_to_owned()?;
-        let flows = Self { table: Arc::new(Mutex::new(table)), shared: shared.clone(), gpus };
+        let flows = Self {
+            table: Arc::new(Mutex::new(table)),
+            supervision: Arc::default(),
+            shared: shared.clone(),
+            gpus,
+        };
         flows.publish(&flows.table());
         let watched = flows.clone();
         thread::Builder::new().name("flows".into()).spawn(move || {
@@ -47,6 +58,15 @@ impl Flows {
             self.publish(&table);
         }
         table
+    }
+
+    pub fn supervision(&self) -> MutexGuard<'_, Supervision> {
+        self.supervision.lock().expect("a panic ends the process")
+    }
+
+    pub fn list(&self, uid: u32) -> protocol::Flows {
+        let table = self.table();
+        protocol::Flows { flows: table.list(uid), supervised: self.supervision().list(uid, &table) }
     }
 
     /// The NUMA node of the caller's flows, if they are all on one.
@@ -83,6 +103,10 @@ impl Flows {
         let config = self.shared.config();
         let peer = Peer::of(caller.socket.as_fd(), caller.peer.accepted);
         let mut table = self.table();
+        if !params.takeover {
+            self.supervision()
+                .check_unsupervised(&FullName::parse(&params.flow, caller.uid), caller.peer.pid)?;
+        }
         let flow =
             table.register(caller.uid, peer, &params, cards.as_ref(), &config.allowance_of(caller.uid))?;
         self.publish(&table);
@@ -96,9 +120,43 @@ impl Flows {
         Ok(Empty {}.into())
     }
 
+    pub fn supervise(&self, caller: &Caller, params: FlowSupervise) -> Answer {
+        let process = Peer::of(caller.socket.as_fd(), caller.peer.accepted).and_then(Peer::process);
+        let named = |report: FlowReport| own(caller.uid, &report.flow).map(|flow| (flow, report));
+        let reports: Vec<_> = params.flows.into_iter().map(named).collect::<Result<_, _>>()?;
+        let idle: Vec<_> =
+            reports.iter().filter(|it| !it.1.state.keeps_cores()).map(|it| it.0.clone()).collect();
+        let (mut table, flows_max) = (self.table(), self.shared.config().allowance_of(caller.uid).most.flows);
+        let flows = self.supervision().supervise(process.map_err(out_of_reach)?, reports, flows_max)?;
+        idle.iter().for_each(|flow| table.vacate(flow));
+        Ok(protocol::Supervision { flows }.into())
+    }
+
+    pub fn promote(&self, uid: u32, params: &FlowPromote) -> Answer {
+        let (name, mut table) = (own(uid, &params.flow)?, self.table());
+        let flow = table.promote(&name, params.generation, &self.shared.config().allowance_of(name.user))?;
+        // A mailbox must know its new holder before that can ask for mail.
+        self.publish(&table);
+        self.supervision().promote(&name, params.generation);
+        self.publish(&table);
+        Ok(flow.into())
+    }
+
+    pub fn fence(&self, uid: u32, params: &FlowFence) -> Answer {
+        let (name, mut table) = (own(uid, &params.flow)?, self.table());
+        self.supervision().fence(&name, params.generation);
+        let deposed = table.depose(&name, params.generation);
+        self.publish(&table);
+        deposed.map(|()| Empty {}.into())
+    }
+
     /// Under the table's lock and before any answer, so that every shard learns of each change, in order, before
     /// a request that follows from it.
     fn publish(&self, table: &FlowTable) {
+        let mut supervision = self.supervision();
+        supervision.prune();
+        supervision.follow(table);
+        self.shared.set_instances(supervision.instances.clone());
         let roster = Arc::new(table.roster());
         self.shared.shards.iter().for_each(|shard| shard.send(Event::Roster(roster.clone())));
         self.shared.set_roster(roster);

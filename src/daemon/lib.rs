@@ -25,6 +25,7 @@ mod serve;
 mod shard_thread;
 mod shared;
 mod startup;
+mod supervision;
 mod systemd;
 
 pub use config::Config;

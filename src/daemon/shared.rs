@@ -8,12 +8,13 @@ use crossbeam::channel::{Sender, bounded};
 use host::buffers::Buffers;
 use kernel_iface::pool::Pool;
 use protocol::{FullName, Status, Text};
-use shard::Event;
+use shard::{Event, Instance};
 use smpdc_core::Roster;
 
 use crate::config::Config;
 use crate::control_events::ControlEvent;
 use crate::mailbox::Mailbox;
+use crate::supervision::Instances;
 
 const UNPOISONED: &str = "a panic ends the process";
 /// How long a stop waits for the disk.
@@ -43,6 +44,7 @@ pub struct Shared {
     pub sharded: Arc<shard::Shared>,
     pub control: Sender<ControlEvent>,
     pub roster: RwLock<Arc<Roster>>,
+    pub instances: RwLock<Instances>,
     pub buffers: Arc<Buffers>,
     /// Commits may be waiting for these.
     pub segment_pool: Pool,
@@ -79,6 +81,14 @@ impl Shared {
 
     pub fn set_roster(&self, roster: Arc<Roster>) {
         *self.roster.write().expect(UNPOISONED) = roster;
+    }
+
+    pub fn instance_of(&self, uid: u32, pid: u32) -> Option<Arc<Instance>> {
+        self.instances.read().expect(UNPOISONED).of(uid, pid)
+    }
+
+    pub fn set_instances(&self, instances: Instances) {
+        *self.instances.write().expect(UNPOISONED) = instances;
     }
 
     /// Gives a domain a turn.

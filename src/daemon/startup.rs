@@ -74,6 +74,7 @@ pub fn start_shards(
         sharded: Arc::new(shard::Shared::new(routes, random(), blobs, direct, current_status)),
         control,
         roster: Default::default(),
+        instances: Default::default(),
         buffers,
         segment_pool: Pool::start("segments", threads)?,
         maintenance_pool: Pool::start("maintenance", threads)?,

@@ -4,6 +4,7 @@ use crate::error::Error;
 use crate::error::ErrorKind::Invalid;
 use crate::limits::{CARD_BYTES_MAX, Validate, check_count, check_label, check_size};
 use crate::names::check_spelling;
+use crate::supervision::Supervised;
 use crate::text::Text;
 
 words! {
@@ -15,6 +16,13 @@ words! {
         Fast,
         /// Slow cores and small caches.
         Efficient,
+    };
+
+    /// How a supervised command starts.
+    Start {
+        Holder,
+        /// It gets the flow from `flow.promote`.
+        Standby,
     };
 
     /// What keeps a flow on its cores.
@@ -43,6 +51,8 @@ params! {
         tid: Option<u32>,
         takeover: bool,
         cards: Option<Box<CardTexts>>,
+        /// The caller's parent is its keeper, and the keeper's parent supervises the flow.
+        supervised: Option<Start>,
     };
     FlowMove { flow: Text } optional {
         cores: Option<usize>,
@@ -94,7 +104,12 @@ results! {
         #[serde(default, skip_serializing_if = "serde_json::Map::is_empty")]
         settings: serde_json::Map<String, serde_json::Value>,
     };
-    Flows { flows: Vec<FlowInfo> };
+    Flows {
+        flows: Vec<FlowInfo>,
+        /// With those that have no process just now.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        supervised: Vec<Supervised>,
+    };
 }
 
 /// The machine, as `smpdc topology --json` prints it.
@@ -126,6 +141,9 @@ impl Validate for FlowRegister {
     fn validate(&self) -> Result<(), Error> {
         check_spelling("flow", &self.flow)?;
         self.cards.iter().try_for_each(|cards| cards.validate())?;
+        if self.supervised.is_some() && self.tid.is_some() {
+            return Err(Invalid.because("a supervised flow is a process, and not one thread"));
+        }
         check_wishes(self.cores, self.near.as_ref(), self.gpu.as_ref())
     }
 }

@@ -22,6 +22,7 @@ use crate::queues::*;
 use crate::releases::*;
 use crate::rounds::*;
 use crate::state::*;
+use crate::supervision::*;
 use crate::text::Text;
 use crate::traces::*;
 
@@ -134,6 +135,11 @@ protocol! {
         "flow.move" => FlowMove -> FlowInfo,
         "flow.release" => FlowRelease -> Empty,
         "flow.list" => FlowList -> Flows,
+        "flow.supervise" => FlowSupervise -> Supervision,
+        "flow.promote" => FlowPromote -> FlowInfo,
+        "flow.fence" => FlowFence -> Empty,
+        "flow.restart" => FlowRestart -> Restarted,
+        "flow.progress" => FlowProgress -> Empty,
         "topology.get" => TopologyGet -> Topology,
     }
     domain {
@@ -216,6 +222,10 @@ impl Request {
                 D::FlowRegister(params) => params.near.iter_mut().chain([&mut params.flow]).for_each(visit),
                 D::FlowMove(params) => params.near.iter_mut().chain([&mut params.flow]).for_each(visit),
                 D::FlowRelease(params) => visit(&mut params.flow),
+                D::FlowSupervise(params) => params.flows.iter_mut().map(|it| &mut it.flow).for_each(visit),
+                D::FlowPromote(params) => visit(&mut params.flow),
+                D::FlowFence(params) => visit(&mut params.flow),
+                D::FlowRestart(params) => visit(&mut params.flow),
                 _ => {}
             },
             Self::Across(AcrossRequest::CommitAcross(params)) => {
@@ -276,6 +286,8 @@ replies! {
     Grants with grants,
     EtcdStatus,
     Flows with flows,
+    Supervision with flows,
+    Restarted,
     Topology,
     Created,
     DomainFound,

@@ -21,7 +21,11 @@ params! {
         /// Leaves the values out.
         keys_only: bool,
     };
-    StateWatch { domain: Text, prefix: Text, after_index: u64 } optional { wait_ms: u64 };
+    StateWatch { domain: Text, prefix: Text, after_index: u64 } optional {
+        wait_ms: u64,
+        /// The caller goes on working meanwhile, so this wait does not excuse a hang.
+        background: bool,
+    };
 }
 
 results! {

@@ -69,6 +69,20 @@ impl Connections {
         Some(&mut entry.connection)
     }
 
+    /// Lets promoted standbys go on, and has fenced instances cut off.
+    pub fn follow_instances(&mut self) {
+        let ids: Vec<_> = self.entries.keys().copied().collect();
+        self.follow_instances_of(ids);
+    }
+
+    fn follow_instances_of(&mut self, ids: Vec<ConnectionId>) {
+        for id in ids {
+            if self.entries.get_mut(&id).is_some_and(|entry| entry.connection.follow_instance()) {
+                self.touch(id);
+            }
+        }
+    }
+
     pub fn get(&self, id: ConnectionId) -> Option<&Connection> {
         self.entries.get(&id).map(|entry| &*entry.connection)
     }
@@ -128,6 +142,7 @@ impl Connections {
             self.next_check_ms = env.now.monotonic_ms + HANGUP_CHECK_MS;
             self.unwatched.retain(|id| self.entries[id].connection.is_unwatched());
             spent.extend(self.unwatched.iter().filter(|id| self.entries[*id].connection.is_abandoned()));
+            self.follow_instances_of(self.unwatched.iter().copied().collect());
         }
         spent
     }

@@ -26,7 +26,7 @@ mod state;
 
 pub use blob_files::{BlobFiles, BlobOrder};
 pub use budget::{Budget, Budgets, Share};
-pub use connection::{Caller, Connection, Response};
+pub use connection::{Caller, Connection, Instance, Response};
 pub use env::{ENGINE_WORKS, Shortage};
 pub use events::{Action, Borrower, ControlRequest, Event, Loan};
 pub use hosted::HostedDomain;

@@ -1,7 +1,7 @@
 //! Takes each request to where it is answered.
 
 use protocol::view::Arena;
-use protocol::{AcrossRequest, DaemonRequest, DomainRequest, FullName, Request};
+use protocol::{AcrossRequest, DaemonRequest, DomainRequest, Empty, FullName, Request};
 use smpdc_core::{Call, ConnectionId};
 
 use crate::across::AcrossQueue;
@@ -74,6 +74,10 @@ fn read_requests_of(
             // Answered here, so that it shows a live daemon even while the control thread waits for a disk.
             Ok(Request::Daemon(DaemonRequest::DaemonStatus(_))) => {
                 connection.respond(call, Ok((state.env.shared.status)().into()).into());
+            }
+            // The connection has counted it.
+            Ok(Request::Daemon(DaemonRequest::FlowProgress(_))) => {
+                connection.respond(call, Ok(Empty {}.into()).into())
             }
             Ok(Request::Daemon(request)) => {
                 let is_awaited = !steps_aside(&request);

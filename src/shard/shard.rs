@@ -249,6 +249,7 @@ impl Shard {
             }
             Event::Roster(roster) => {
                 env.roster = roster;
+                connections.follow_instances();
                 domains.change_each(|hosted| hosted.follow_roster(env));
             }
             Event::Ping(done) => _ = done.send(()),

@@ -199,7 +199,7 @@ impl Committer {
             RecordBody::Grant(_, grant) => grant_bytes(grant.targets.as_deref()),
             RecordBody::Claim(effects)
             | RecordBody::LimitedClaim(effects, _)
-            | RecordBody::TiedClaim(effects, _) => claim_bytes(effects.len()),
+            | RecordBody::TiedClaim(effects, ..) => claim_bytes(effects.len()),
             RecordBody::Report(_, report) => CONTROL_RECORD_BYTES + report.bytes(),
             RecordBody::Cron(_, Some(cron)) => CONTROL_RECORD_BYTES + cron.payload.size() as u64,
             _ => CONTROL_RECORD_BYTES,

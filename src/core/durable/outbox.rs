@@ -8,7 +8,7 @@ use protocol::Outcome;
 
 use super::finished::Finished;
 use super::queues::Queues;
-use crate::format::{EffectId, EffectPhase, Intent, Malformed, Report, Unsettled};
+use crate::format::{EffectId, EffectPhase, Holder, Intent, Malformed, Report, Unsettled};
 use crate::state::Mentions;
 
 /// How many acknowledged effects with a losing claim are remembered, so that such a claim is refused.
@@ -66,6 +66,7 @@ impl Outbox {
                 uncounted: 0,
                 attempts_max: None,
                 is_tied: false,
+                holder: None,
                 report: None,
             };
             self.insert(EffectId { index, position }, effect);
@@ -83,13 +84,14 @@ impl Outbox {
         ids: Vec<EffectId>,
         attempts_max: Option<u32>,
         is_tied: bool,
+        holder: Option<Arc<Holder>>,
         unix_ms: u64,
     ) -> Result<(), Malformed> {
         for id in ids {
             let effect = self.effects.get_mut(&id).ok_or_else(|| unknown(id))?;
             effect.claims = effect.claims.saturating_add(1);
             (effect.phase, effect.attempts_max) = (EffectPhase::Claimed, attempts_max);
-            (effect.is_tied, effect.unix_ms) = (is_tied, unix_ms);
+            (effect.is_tied, effect.holder, effect.unix_ms) = (is_tied, holder.clone(), unix_ms);
             self.bytes -= effect.report.take().as_deref().map_or(0, Report::bytes);
             self.queues.count_claim(&effect.intent.target, unix_ms);
         }

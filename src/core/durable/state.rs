@@ -179,12 +179,12 @@ impl DurableState {
             RecordBody::Retire { namespace, through } => self.ledger.retire(namespace, through),
             RecordBody::Grant(uid, grant) if grant.capabilities.is_empty() => _ = self.grants.remove(&uid),
             RecordBody::Grant(uid, grant) => _ = self.grants.insert(uid, (index, grant)),
-            RecordBody::Claim(effects) => self.outbox.claim(effects, None, false, unix_ms)?,
+            RecordBody::Claim(effects) => self.outbox.claim(effects, None, false, None, unix_ms)?,
             RecordBody::LimitedClaim(effects, attempts_max) => {
-                self.outbox.claim(effects, Some(attempts_max), false, unix_ms)?
+                self.outbox.claim(effects, Some(attempts_max), false, None, unix_ms)?
             }
-            RecordBody::TiedClaim(effects, attempts_max) => {
-                self.outbox.claim(effects, attempts_max, true, unix_ms)?
+            RecordBody::TiedClaim(effects, attempts_max, holder) => {
+                self.outbox.claim(effects, attempts_max, true, holder, unix_ms)?
             }
             RecordBody::Report(effect, report) => self.outbox.report(effect, report)?,
             RecordBody::Cancel(effect) => self.outbox.conclude(effect, EffectPhase::Cancelled, unix_ms)?,

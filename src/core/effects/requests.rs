@@ -14,7 +14,7 @@ use super::schedule::Schedule;
 use crate::call::{Call, ConnectionId};
 use crate::commit::{Claim, OutboxChange, superseded};
 use crate::context::{Context, Handled, Part, at_once};
-use crate::format::{EffectId, EffectPhase, Intent, RecordBody, Report, Unsettled};
+use crate::format::{EffectId, EffectPhase, Holder, Intent, RecordBody, Report, Unsettled};
 use crate::trace::effect_changed;
 use crate::waits::{Topic, Waiting};
 
@@ -62,7 +62,9 @@ fn lease_ready(schedule: &mut Schedule, cx: &mut Context, call: &Call, params: E
         };
     }
     cx.append_control(match params.attempts_max {
-        attempts_max if params.tied => RecordBody::TiedClaim(ids.clone(), attempts_max),
+        attempts_max if params.tied => {
+            RecordBody::TiedClaim(ids.clone(), attempts_max, cx.terms.roster.holder(call).map(Into::into))
+        }
         Some(attempts_max) => RecordBody::LimitedClaim(ids.clone(), attempts_max),
         None => RecordBody::Claim(ids.clone()),
     })?;
@@ -281,6 +283,12 @@ impl Part for Schedule {
         while let Some(id) = self.first_tied_to(connection) {
             expire(self, cx, id);
         }
+    }
+
+    fn bury(&mut self, cx: &mut Context, is_dead: &mut dyn FnMut(&Holder) -> bool) {
+        let is_orphan = |id: &EffectId| unsettled(cx, *id).holder.as_deref().is_some_and(&mut *is_dead);
+        let orphans: Vec<_> = self.inherited.iter().copied().filter(is_orphan).collect();
+        orphans.into_iter().for_each(|id| expire(self, cx, id));
     }
 
     fn catch_up(&mut self, cx: &mut Context) {

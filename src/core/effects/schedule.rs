@@ -34,6 +34,8 @@ pub struct Schedule {
     timed: BTreeMap<EffectId, Timer>,
     by_deadline: BTreeSet<(u64, EffectId)>,
     by_connection: BTreeSet<(ConnectionId, EffectId)>,
+    /// The leases whose workers have not come back since the restart.
+    pub inherited: BTreeSet<EffectId>,
     /// By target.
     lease_counts: BTreeMap<Text, usize>,
     stuck: BTreeSet<EffectId>,
@@ -55,6 +57,7 @@ impl Schedule {
             let is_counted = limited.is_some_and(|limited| limited.limits.concurrency.is_some());
             if effect.phase == EffectPhase::Claimed && (effect.is_tied || is_counted) {
                 schedule.lease(id, &effect.intent, now.after(RESTART_GRACE_MS), None);
+                schedule.inherited.insert(id);
             }
         }
         schedule
@@ -124,6 +127,7 @@ impl Schedule {
     pub fn withdraw(&mut self, id: EffectId, intent: &Intent) {
         if let Some(Timer { deadline_ms, is_lease, connection }) = self.timed.remove(&id) {
             self.by_deadline.remove(&(deadline_ms, id));
+            self.inherited.remove(&id);
             connection.into_iter().for_each(|connection| _ = self.by_connection.remove(&(connection, id)));
             match self.lease_counts.get_mut(&intent.target).filter(|_| is_lease) {
                 Some(1) => _ = self.lease_counts.remove(&intent.target),

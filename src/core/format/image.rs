@@ -52,6 +52,9 @@ pub struct Unsettled {
     /// From its latest attempt.
     #[serde(default)]
     pub report: Option<Arc<Report>>,
+    /// Of a tied claim.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub holder: Option<Arc<super::record::Holder>>,
 }
 
 #[derive(Serialize, Deserialize)]

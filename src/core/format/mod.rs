@@ -15,7 +15,8 @@ pub use commit::{Authority, CommitRecord, PayloadView};
 pub use image::{EffectPhase, EvidenceKey, ImagePart, Unsettled, unsettled_bytes};
 pub use items::{Malformed, append_item, append_with_length, items};
 pub use record::{
-    Commit, DecisionHeader, EffectId, Grant, Intent, Record, RecordBody, Role, Sealed, Tie, Validation,
+    Commit, DecisionHeader, EffectId, Grant, Holder, Intent, PidSpace, Record, RecordBody, Role, Sealed, Tie,
+    Validation,
 };
 pub use record::{Cron, CronName, QueueLimits, Report};
 pub use settings::{ALL_CAPABILITIES, DomainSettings};

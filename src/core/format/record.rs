@@ -54,7 +54,11 @@ pub enum RecordBody {
     /// A claim with its `attempts_max`.
     LimitedClaim(Vec<EffectId>, u32),
     /// A claim whose lease ends with its connection, with any `attempts_max`.
-    TiedClaim(Vec<EffectId>, Option<u32>),
+    TiedClaim(
+        Vec<EffectId>,
+        Option<u32>,
+        #[serde(default, skip_serializing_if = "Option::is_none")] Option<Arc<Holder>>,
+    ),
     Report(EffectId, Report),
     Cancel(EffectId),
     /// A target's whole new limits.
@@ -125,6 +129,25 @@ pub struct Role {
     pub secret: Option<Digest>,
     pub uid: u32,
     pub ttl_ms: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub holder: Option<Holder>,
+}
+
+/// The process that took a role or a claim. A later daemon looks whether it has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Holder {
+    pub space: PidSpace,
+    /// 0 if the daemon could not see it.
+    pub pid: u32,
+    /// It had started by then, in the kernel's ticks since boot.
+    pub seen: u64,
+}
+
+/// The boot and the pid namespace in which a pid has its meaning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct PidSpace {
+    pub boot: u64,
+    pub namespace: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]

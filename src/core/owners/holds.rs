@@ -32,6 +32,11 @@ impl Holds {
         holds
     }
 
+    /// The roles whose holders have not come back since the restart.
+    pub fn inherited(&self) -> impl Iterator<Item = u32> {
+        self.by_connection.range(..=(None, u32::MAX)).map(|&(_, role)| role)
+    }
+
     pub fn is_held(&self, role: u32) -> bool {
         self.holds.contains_key(&role)
     }

@@ -8,7 +8,7 @@ use super::holds::Holds;
 use crate::call::{Call, ConnectionId};
 use crate::commit::Fence;
 use crate::context::{Context, Handled, Part, at_once};
-use crate::format::{ROLES_MAX, RecordBody, Role};
+use crate::format::{Holder, ROLES_MAX, RecordBody, Role};
 use crate::waits::{Topic, Waiting};
 
 fn role_of(cx: &Context, fence: Fence) -> Option<(u32, Role)> {
@@ -35,7 +35,9 @@ pub fn acquire(holds: &mut Holds, cx: &mut Context, call: &Call, params: OwnerAc
     }
     let generation = last_generation.max(cx.settings().generation_floor) + 1;
     let secret = cx.secrets.next();
-    let role = Role { name, generation, secret: Some(secret), uid: call.uid, ttl_ms: params.ttl_ms };
+    // Only a hold with a time to live outlasts the daemon.
+    let holder = params.ttl_ms.and(cx.terms.roster.holder(call));
+    let role = Role { name, generation, secret: Some(secret), uid: call.uid, ttl_ms: params.ttl_ms, holder };
     cx.append_control(RecordBody::Owner(number, role))?;
     holds.hold(number, Some(call.connection), params.ttl_ms, cx.terms.now);
     let fence = Fence { secret, role: Some(number) }.to_text();
@@ -66,7 +68,7 @@ pub fn release(holds: &mut Holds, cx: &mut Context, call: &Call, params: &OwnerR
         cx.committer.roleless.remove(fence.secret);
         return at_once(Empty {});
     };
-    cx.append_control(RecordBody::Owner(number, Role { secret: None, ..role }))?;
+    cx.append_control(RecordBody::Owner(number, Role { secret: None, holder: None, ..role }))?;
     holds.release(number);
     cx.waits.wake(&Topic::Role(number));
     cx.once_stored(Empty {})
@@ -101,5 +103,15 @@ impl Part for Holds {
     fn disconnect(&mut self, cx: &mut Context, connection: ConnectionId) {
         cx.committer.roleless.disconnect(connection);
         self.release_all_of(connection).into_iter().for_each(|role| cx.waits.wake(&Topic::Role(role)));
+    }
+
+    fn bury(&mut self, cx: &mut Context, is_dead: &mut dyn FnMut(&Holder) -> bool) {
+        let holder_of = |role| cx.durable().roles.get(role)?.holder;
+        let freed: Vec<_> =
+            self.inherited().filter(|&role| holder_of(role).is_some_and(|it| is_dead(&it))).collect();
+        for role in freed {
+            self.release(role);
+            cx.waits.wake(&Topic::Role(role));
+        }
     }
 }

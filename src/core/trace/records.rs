@@ -38,7 +38,7 @@ pub fn record_events(
             [decision].into_iter().chain(queued).chain(settled).collect()
         }
         RecordBody::Abort(header) => vec![decided(header, "aborted")],
-        RecordBody::Claim(ids) | RecordBody::LimitedClaim(ids, _) | RecordBody::TiedClaim(ids, _) => {
+        RecordBody::Claim(ids) | RecordBody::LimitedClaim(ids, _) | RecordBody::TiedClaim(ids, ..) => {
             ids.iter().filter_map(|id| changed(id, EffectStatus::Delivering)).collect()
         }
         RecordBody::Settle { effect, outcome, .. } | RecordBody::Resolve { effect, outcome } => {

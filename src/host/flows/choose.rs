@@ -1,12 +1,10 @@
 //! From a flow's wishes to its cores.
 
-use std::collections::BTreeMap;
-
 use protocol::ErrorKind::{Invalid, Limit, NotFound};
 use protocol::{Error, FullName, Prefer};
 use topology::{Core, Machine, Occupancy, Placement, Preference, Request, place};
 
-use super::flow::{Flow, Grant, Wishes};
+use super::flow::{Grant, Wishes};
 
 /// What one user's flows add up to.
 #[derive(Clone, Copy, Debug, Default)]
@@ -17,9 +15,9 @@ pub struct Holdings {
 }
 
 impl Holdings {
-    fn with(self, wishes: &Wishes) -> Self {
-        let cores = wishes.cores as u64;
-        let exclusive_cores = self.exclusive_cores + if wishes.exclusive { cores } else { 0 };
+    fn with(self, grant: &Grant) -> Self {
+        let cores = if grant.is_standby() { 0 } else { grant.wishes.cores as u64 };
+        let exclusive_cores = self.exclusive_cores + if grant.wishes.exclusive { cores } else { 0 };
         Self { flows: self.flows + 1, cores: self.cores + cores, exclusive_cores }
     }
 }
@@ -36,13 +34,14 @@ pub struct Allowance {
 pub struct Floor<'a> {
     pub machine: &'a Machine,
     pub shard_cpus: &'a [usize],
-    pub flows: &'a BTreeMap<FullName, Flow>,
+    /// Those of live flows and standbys, and the seats that are kept.
+    pub grants: Vec<&'a Grant>,
 }
 
 impl Floor<'_> {
     pub fn occupancy(&self) -> Occupancy {
         let mut occupancy = Occupancy::default();
-        for Flow { grant, .. } in self.flows.values() {
+        for grant in self.grants.iter().filter(|grant| !grant.is_standby()) {
             occupancy.add_flow(&grant.cpus, grant.wishes.exclusive);
         }
         self.shard_cpus.iter().for_each(|&cpu| occupancy.add_shard(cpu));
@@ -52,13 +51,13 @@ impl Floor<'_> {
     }
 
     pub fn holdings(&self, uid: u32) -> Holdings {
-        let grants = self.flows.values().map(|flow| &flow.grant).filter(|grant| grant.uid == uid);
-        grants.fold(Holdings::default(), |held, grant| held.with(&grant.wishes))
+        let grants = self.grants.iter().filter(|grant| grant.uid == uid);
+        grants.fold(Holdings::default(), |held, grant| held.with(grant))
     }
 
-    pub fn check_quota(&self, uid: u32, wishes: &Wishes, most: Holdings) -> Result<(), Error> {
-        let held = self.holdings(uid);
-        let wanted = held.with(wishes);
+    pub fn check_quota(&self, grant: &Grant, most: Holdings) -> Result<(), Error> {
+        let (uid, held) = (grant.uid, self.holdings(grant.uid));
+        let wanted = held.with(grant);
         let check = |quota: &str, amount: fn(Holdings) -> u64| {
             let [held, wanted, most] = [held, wanted, most].map(amount);
             if wanted <= most.max(held) {
@@ -73,6 +72,12 @@ impl Floor<'_> {
         check("exclusive_cores", |it| it.exclusive_cores)
     }
 
+    /// The table spells `near` in full.
+    pub fn cpus_of(&self, near: &str) -> Option<&[usize]> {
+        let near = FullName::parse(near, 0);
+        self.grants.iter().find(|grant| grant.full_name() == near).map(|grant| &grant.cpus[..])
+    }
+
     /// Places a flow within `allowed`. With `former`, it stays close to those cores whatever it wishes.
     pub fn choose(
         &self,
@@ -81,9 +86,7 @@ impl Floor<'_> {
         former: Option<&Grant>,
     ) -> Result<Placement, Error> {
         let request = match former {
-            // The table has spelt `near` in full.
-            None => wishes
-                .request(self.machine, |near| Some(&self.flows.get(&FullName::parse(near, 0))?.grant.cpus))?,
+            None => wishes.request(self.machine, |near| self.cpus_of(near))?,
             Some(grant) => wishes.request_near(self.machine.cores_of(&grant.cpus).collect()),
         };
         place(&self.machine.restricted(allowed), &self.occupancy(), &request).map_err(|it| Limit.because(it))

@@ -3,13 +3,10 @@
 use kernel_iface::cpu_mask::affinity;
 use kernel_iface::process::{Process, is_gone};
 
-use super::exclusive;
+use super::exclusive::{self, GENERATIONS_MAX};
 use super::flow::{Flow, Grant};
 use super::pin::{Pins, pin};
 use super::table::FlowTable;
-
-/// Of descendants that follow a flow.
-const GENERATIONS_MAX: usize = 32;
 
 impl FlowTable {
     /// Puts a flow that is not in the table on its cores, and in the table.

@@ -12,6 +12,8 @@ use topology::CpuList;
 use super::flow::Grant;
 
 const PREFIX: &str = "smpdc.";
+/// Of descendants that follow a flow.
+pub const GENERATIONS_MAX: usize = 32;
 
 fn partition_of(grant: &Grant) -> Partition {
     Partition::named(&format!("{PREFIX}{}.{}", grant.flow, grant.process.id))
@@ -47,7 +49,22 @@ pub fn enter(process: &Process, grant: &Grant) -> io::Result<()> {
     if !process.is_alive() {
         return Err(nix::Error::ESRCH.into());
     }
-    partition.admit(process.task().id)
+    partition.admit(process.task().id)?;
+    if grant.kept.is_some() {
+        admit_descendants(&partition, process, grant, GENERATIONS_MAX);
+    }
+    Ok(())
+}
+
+/// A standby has children already. Those in another cgroup than it was in stay there.
+fn admit_descendants(partition: &Partition, parent: &Process, grant: &Grant, generations: usize) {
+    for child in parent.children_of_user(grant.uid).take_while(|_| generations > 0) {
+        if child.cgroup().ok() == grant.home_cgroup && child.is_in_container().is_ok_and(|is_in| !is_in) {
+            // It may have ended meanwhile.
+            _ = partition.admit(child.task().id);
+            admit_descendants(partition, &child, grant, generations - 1);
+        }
+    }
 }
 
 pub fn is_in_force(grant: &Grant) -> bool {

@@ -33,6 +33,18 @@ pub struct Grant {
     /// Without their settings.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cards: Option<FlowCards>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kept: Option<Kept>,
+}
+
+/// Who is above a supervised flow's process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Kept {
+    /// Its parent, which adopts its orphans, so that all below the keeper is the flow's.
+    pub keeper: TaskId,
+    pub supervisor: TaskId,
+    /// It waits for the name, and its `cpus` are only lent to it.
+    pub is_standby: bool,
 }
 
 /// A [`Task`] as it is stored.
@@ -56,6 +68,10 @@ pub struct Wishes {
     pub near: Option<Text>,
     pub gpu: Option<Text>,
     pub prefer: Prefer,
+}
+
+pub fn standby_name(flow: &FullName, generation: u64) -> FullName {
+    FullName { name: format!("{}~{generation}", flow.name).into(), user: flow.user }
 }
 
 impl From<&FlowRegister> for Wishes {
@@ -83,8 +99,17 @@ impl From<TaskId> for Task {
 }
 
 impl Grant {
+    /// What the table and the ledger know it by. No client can spell a standby's.
     pub fn full_name(&self) -> FullName {
+        if self.is_standby() { standby_name(&self.flow_name(), self.generation) } else { self.flow_name() }
+    }
+
+    pub fn flow_name(&self) -> FullName {
         FullName { name: self.flow.clone(), user: self.uid }
+    }
+
+    pub fn is_standby(&self) -> bool {
+        self.kept.is_some_and(|kept| kept.is_standby)
     }
 
     pub fn covers(&self, cpus: &[usize]) -> bool {

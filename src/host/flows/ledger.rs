@@ -149,6 +149,13 @@ impl Ledger {
         Ok(())
     }
 
+    /// Forgets a standby. Should its file come back after a crash, its process has ended or its generation is taken.
+    pub fn discard(&mut self, standby: &FullName) {
+        if self.names.remove(standby).is_some() {
+            _ = fs::remove_file(self.directory.join(file_name(standby)));
+        }
+    }
+
     pub fn end(&mut self, flow: &FullName) {
         let end = self.ended.last_key_value().map_or(0, |(last, _)| last + 1);
         if let Some(name) = self.names.get_mut(flow).filter(|name| name.end.is_none()) {

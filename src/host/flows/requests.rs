@@ -8,11 +8,11 @@ use std::io;
 use kernel_iface::process::{Peer, Process, is_gone};
 use protocol::ErrorKind::{BadState, Denied, Held, Limit, Unavailable};
 use protocol::names::{ROOT_UID, no_such_flow};
-use protocol::{Error, FlowCards, FlowInfo, FlowMove, FlowRegister, FlowRelease, FullName, Text};
+use protocol::{Error, FlowCards, FlowInfo, FlowMove, FlowRegister, FlowRelease, FullName, Start, Text};
 use topology::{CpuList, Machine};
 
 use super::choose::Allowance;
-use super::flow::{Flow, Grant, Thread, Wishes};
+use super::flow::{Flow, Grant, Kept, Thread, Wishes};
 use super::table::FlowTable;
 use super::{exclusive, pin};
 
@@ -40,13 +40,11 @@ impl FlowTable {
         let (process, mut grant) = self.applicant(&name, peer, request)?;
         grant.cards = cards.map(|cards| FlowCards { settings: Default::default(), ..cards.clone() });
         self.check_one_fingerprint(&grant)?;
+        if grant.is_standby() {
+            return self.stand_by(process, grant, allowance);
+        }
         match self.flows.get(&name).map(|flow| &flow.grant) {
-            None if self.flows.len() >= FLOWS_MAX => {
-                return Err(
-                    Limit.because(format_args!("the daemon already has its limit of {FLOWS_MAX} flows"))
-                );
-            }
-            None => {}
+            None => self.check_room()?,
             Some(held) if held.process != grant.process && !request.takeover => {
                 let (flow, pid) = (&held.flow, held.process.id);
                 return Err(Held
@@ -61,20 +59,16 @@ impl FlowTable {
                     return Ok(self.seated(uid, held));
                 }
                 if held.has_same_holder(&grant) {
-                    grant.generation = held.generation;
+                    (grant.generation, grant.kept) = (held.generation, held.kept);
                 }
             }
         }
 
         let tid = pin::thread_id(&process, grant.thread).map_err(out_of_reach)?;
         let former = self.lift(&name);
-        let lineage: Vec<u32> = process.lineage().collect();
-        let kin =
-            former.iter().chain(self.flows.values()).filter(|it| lineage.contains(&it.grant.process.id));
-        let planned = pin::reach(tid, kin).map_err(out_of_reach).and_then(|reach| {
-            self.watch(&process).map_err(out_of_reach)?;
-            grant.bounds = reach.bounds;
-            self.plan(&process, &mut grant, &reach.cpus, None, allowance)
+        let planned = self.bound(&process, tid, &mut grant, former.as_ref()).and_then(|allowed| {
+            let allowed = self.prefer_seat(&grant, None, allowed);
+            self.plan(&process, &mut grant, &allowed, None, allowance)
         });
         match (planned, former) {
             (Ok(()), former) => {
@@ -128,6 +122,30 @@ impl FlowTable {
         Ok(())
     }
 
+    pub(super) fn check_room(&self) -> Result<(), Error> {
+        if self.flows.len() < FLOWS_MAX {
+            return Ok(());
+        }
+        Err(Limit.because(format_args!("the daemon already has its limit of {FLOWS_MAX} flows")))
+    }
+
+    /// Begins to watch an applicant, and gives the CPUs that it may have.
+    pub(super) fn bound(
+        &self,
+        process: &Process,
+        tid: u32,
+        grant: &mut Grant,
+        former: Option<&Flow>,
+    ) -> Result<Vec<usize>, Error> {
+        let lineage: Vec<u32> = process.lineage().collect();
+        let kin =
+            former.into_iter().chain(self.flows.values()).filter(|it| lineage.contains(&it.grant.process.id));
+        let reach = pin::reach(tid, kin).map_err(out_of_reach)?;
+        self.watch(process).map_err(out_of_reach)?;
+        grant.bounds = reach.bounds;
+        Ok(reach.cpus)
+    }
+
     /// A connection says which process made it, and not which thread.
     fn check_one_fingerprint(&self, grant: &Grant) -> Result<(), Error> {
         let Some(cards) = &grant.cards else { return Ok(()) };
@@ -154,9 +172,14 @@ impl FlowTable {
             Some(task) => Ok(Thread { task: task.into(), known_as: tid }),
             None => Err(Denied.because(format_args!("tid {tid} is not a thread of the calling process"))),
         };
-        let grant = Grant {
+        let kept = |start| -> io::Result<Kept> {
+            let keeper = process.parent()?;
+            let supervisor = keeper.parent()?.task().into();
+            Ok(Kept { keeper: keeper.task().into(), supervisor, is_standby: start == Start::Standby })
+        };
+        let mut grant = Grant {
             flow: name.name.clone(),
-            generation: self.ledger.next_generation(name),
+            generation: self.next_generation(name),
             uid: name.user,
             pid_space,
             process: process.task().into(),
@@ -168,7 +191,10 @@ impl FlowTable {
             home_cgroup: None,
             note: None,
             cards: None,
+            kept: request.supervised.map(kept).transpose().map_err(out_of_reach)?,
         };
+        // A flow must be able to come back after its neighbour has finished.
+        grant.wishes.near.take_if(|near| grant.kept.is_some() && self.floor().cpus_of(near).is_none());
         Ok((process, grant))
     }
 
@@ -216,7 +242,7 @@ impl FlowTable {
     }
 
     /// Gives `grant` its cores, memory and enforcement, and saves it.
-    fn plan(
+    pub(super) fn plan(
         &mut self,
         process: &Process,
         grant: &mut Grant,
@@ -229,8 +255,9 @@ impl FlowTable {
             // A CPU has come online.
             self.machine = Machine::discover_whole().map_err(|cause| Unavailable.because(cause))?;
         }
-        let placement = self.floor().choose(&grant.wishes, allowed, near)?;
-        self.floor().check_quota(grant.uid, &grant.wishes, allowance.most)?;
+        let floor = self.floor_without(&grant.full_name());
+        let placement = floor.choose(&grant.wishes, allowed, near)?;
+        floor.check_quota(grant, allowance.most)?;
         let nodes = process.allowed_nodes().unwrap_or_default();
         grant.numa_nodes = self.machine.nearest_memory(&placement.numa_nodes, &nodes);
         grant.cpus = placement.cpus;
@@ -240,13 +267,14 @@ impl FlowTable {
             (grant.home_cgroup, grant.note) = (home.clone().ok(), home.err());
         }
         self.ledger.save(grant).map_err(unsaved)?;
+        self.seats.remove(&grant.full_name());
         let (flow, cpus) = (&grant.flow, CpuList(&grant.cpus));
         tracing::info!(%flow, generation = grant.generation, uid = grant.uid, pid = grant.process.id, %cpus, "flow placed");
         Ok(())
     }
 
     /// Takes a flow out of the table and its partition, so that its cores can be given again.
-    fn lift(&mut self, name: &FullName) -> Option<Flow> {
+    pub(super) fn lift(&mut self, name: &FullName) -> Option<Flow> {
         self.flows.remove(name).inspect(|flow| self.leave_partition(&flow.grant))
     }
 
@@ -255,14 +283,14 @@ impl FlowTable {
         self.lift(name).ok_or_else(|| no_such_flow(name, &self.flows))
     }
 
-    fn put_back(&mut self, flow: Flow) {
+    pub(super) fn put_back(&mut self, flow: Flow) {
         match flow.grant.home_cgroup {
             Some(_) => self.seat(flow),
             None => drop(self.flows.insert(flow.grant.full_name(), flow)),
         }
     }
 
-    fn seated(&mut self, caller: u32, flow: Flow) -> FlowInfo {
+    pub(super) fn seated(&mut self, caller: u32, flow: Flow) -> FlowInfo {
         let name = flow.grant.full_name();
         self.seat(flow);
         self.describe(caller, &name, &self.floor().occupancy())
@@ -276,7 +304,7 @@ fn check_owner(uid: u32, grant: &Grant) -> Result<(), Error> {
     Err(Denied.because(format_args!("flow {} belongs to user {}", grant.flow, grant.uid)))
 }
 
-fn out_of_reach(cause: io::Error) -> Error {
+pub fn out_of_reach(cause: io::Error) -> Error {
     match cause.kind() {
         _ if is_gone(&cause) => {
             BadState.because("the process or thread has ended, or the daemon cannot see it")
@@ -289,6 +317,6 @@ fn out_of_reach(cause: io::Error) -> Error {
     }
 }
 
-fn unsaved(cause: impl std::fmt::Display) -> Error {
+pub(super) fn unsaved(cause: impl std::fmt::Display) -> Error {
     Unavailable.because(format_args!("cannot save the flow: {cause}"))
 }

@@ -11,9 +11,10 @@ use kernel_iface::process::{Process, pid_space};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::unistd::geteuid;
 use protocol::names::Scope;
-use protocol::{FlowInfo, Flows, FullName, Topology};
-use smpdc_core::{Member, Roster, Stamp};
+use protocol::{FlowInfo, FullName, Text, Topology};
+use smpdc_core::{Member, PidSpace, Roster, Stamp};
 use topology::{Machine, Occupancy};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::choose::{Floor, Holdings};
 use super::flow::{Flow, Grant};
@@ -25,6 +26,8 @@ pub struct FlowTable {
     pub(super) machine: Machine,
     pub(super) shard_cpus: Vec<usize>,
     pub(super) flows: BTreeMap<FullName, Flow>,
+    /// What supervised flows had when their processes ended. Each is kept for as long as its supervisor lives.
+    pub(super) seats: BTreeMap<FullName, (Grant, Process)>,
     pub(super) ledger: Ledger,
     /// Or why processes cannot be told apart here.
     pub(super) pid_space: Result<String, String>,
@@ -45,13 +48,20 @@ impl FlowTable {
             machine,
             shard_cpus,
             flows: BTreeMap::new(),
+            seats: BTreeMap::new(),
             ledger,
             pid_space: pid_space().map_err(|cause| cause.to_string()),
             exits: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
         };
         let mut ended = Vec::new();
-        for mut grant in grants {
-            if table.pid_space.as_ref() != Ok(&grant.pid_space) {
+        // Holders come first, so that one that was a standby is known.
+        for mut grant in grants.into_iter().sorted_by_key(Grant::is_standby) {
+            let is_foreign = table.pid_space.as_ref() != Ok(&grant.pid_space);
+            if grant.is_standby() && (is_foreign || table.is_promoted(&grant)) {
+                table.ledger.discard(&grant.full_name());
+                continue;
+            }
+            if is_foreign {
                 table.ledger.end(&grant.full_name());
                 continue;
             }
@@ -85,6 +95,7 @@ impl FlowTable {
                 self.add_tombstone(&grant);
             }
         }
+        self.seats.retain(|_, (_, supervisor)| supervisor.is_alive());
         self.flows.len() < before
     }
 
@@ -100,10 +111,27 @@ impl FlowTable {
             Some((grant.process.id, Stamp { uid: grant.uid, started: grant.process.started, fingerprint }))
         };
         Roster {
-            members: self.flows.iter().map(|(name, flow)| (name.clone(), member(&flow.grant))).collect(),
+            members: self.holders().map(|grant| (grant.full_name(), member(grant))).collect(),
             stamps: self.flows.values().filter_map(stamp).collect(),
             daemon_user: geteuid().as_raw(),
+            pid_space: self.pid_space.as_ref().ok().and_then(|text| {
+                let (boot, namespace) = text.split_once(' ')?;
+                Some(PidSpace { boot: xxh3_64(boot.as_bytes()), namespace: namespace.parse().ok()? })
+            }),
         }
+    }
+
+    /// Of flows and standbys.
+    pub fn grants(&self) -> impl Iterator<Item = &Grant> {
+        self.flows.values().map(|flow| &flow.grant)
+    }
+
+    fn holders(&self) -> impl Iterator<Item = &Grant> {
+        self.grants().filter(|grant| !grant.is_standby())
+    }
+
+    fn is_promoted(&self, standby: &Grant) -> bool {
+        self.flows.get(&standby.flow_name()).is_some_and(|flow| flow.grant.has_same_holder(standby))
     }
 
     pub fn holdings(&self, uid: u32) -> Holdings {
@@ -116,15 +144,21 @@ impl FlowTable {
         grants.flat_map(|grant| &grant.numa_nodes).copied().all_equal_value().ok()
     }
 
-    pub fn list(&self, caller: u32) -> Flows {
+    pub fn list(&self, caller: u32) -> Vec<FlowInfo> {
         let occupancy = self.floor().occupancy();
-        Flows { flows: self.flows.keys().map(|name| self.describe(caller, name, &occupancy)).collect() }
+        self.holders().map(|grant| self.describe(caller, &grant.full_name(), &occupancy)).collect()
     }
 
     pub(super) fn describe(&self, caller: u32, name: &FullName, occupancy: &Occupancy) -> FlowInfo {
-        self.flows[name]
-            .grant
-            .info(scope(caller).spell(name, |name| self.flows.contains_key(name)), occupancy)
+        let grant = &self.flows[name].grant;
+        let mut info = grant.info(self.spell(caller, &grant.flow_name()), occupancy);
+        info.shared &= !grant.is_standby();
+        info
+    }
+
+    /// As `caller` would have to, were it registered.
+    pub fn spell(&self, caller: u32, flow: &FullName) -> Text {
+        scope(caller).spell(flow, |name| name == flow || self.flows.contains_key(name))
     }
 
     /// The flow that `spelling` means to `caller`, whether or not it is registered.
@@ -142,7 +176,15 @@ impl FlowTable {
     }
 
     pub(super) fn floor(&self) -> Floor<'_> {
-        Floor { machine: &self.machine, shard_cpus: &self.shard_cpus, flows: &self.flows }
+        let grants = self.grants().chain(self.seats.values().map(|(grant, _)| grant)).collect();
+        Floor { machine: &self.machine, shard_cpus: &self.shard_cpus, grants }
+    }
+
+    /// As it would be once `flow` has given up its cores.
+    pub(super) fn floor_without(&self, flow: &FullName) -> Floor<'_> {
+        let mut floor = self.floor();
+        floor.grants.retain(|grant| grant.full_name() != *flow);
+        floor
     }
 
     /// The watch ends when the process is dropped.
@@ -151,9 +193,13 @@ impl FlowTable {
         Ok(self.exits.add(process, event)?)
     }
 
-    fn add_tombstone(&mut self, grant: &Grant) {
+    pub(super) fn add_tombstone(&mut self, grant: &Grant) {
+        if grant.is_standby() {
+            return self.ledger.discard(&grant.full_name());
+        }
         self.leave_partition(grant);
         self.ledger.end(&grant.full_name());
+        self.keep_seat(grant);
     }
 }
 

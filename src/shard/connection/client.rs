@@ -12,6 +12,7 @@ use protocol::{CommitProposeView, DaemonRequest, DomainRequest, Error, Request, 
 use smpdc_core::{Call, ConnectionId, Peer, ProposalRun};
 
 use super::input::{Incoming, Input};
+use super::instance::{Instance, Membership};
 use super::output::{DESCRIPTOR_BYTES, Output, Response};
 use super::users::{self, Users};
 use crate::budget::Share;
@@ -68,6 +69,10 @@ pub struct Connection {
     output: Output,
     unanswered: usize,
     unanswered_bytes: usize,
+    /// If its process is under a supervisor.
+    membership: Option<Membership>,
+    /// Its deferred request waits for its instance to be promoted.
+    is_standing_by: bool,
 }
 
 impl Connection {
@@ -86,7 +91,28 @@ impl Connection {
             output: Output::default(),
             unanswered: 0,
             unanswered_bytes: 0,
+            membership: None,
+            is_standing_by: false,
         }
+    }
+
+    pub fn within(self, instance: Option<Arc<Instance>>) -> Self {
+        Self { membership: instance.map(Membership::new), ..self }
+    }
+
+    /// Takes up a change to its instance, and says whether that gives it something to do.
+    pub fn follow_instance(&mut self) -> bool {
+        let is_still_held = || match (&self.membership, &self.deferred) {
+            (Some(membership), Some((_, Ok(request)))) => membership.holds_back(request),
+            _ => false,
+        };
+        let goes_on = self.is_standing_by && !is_still_held();
+        self.is_standing_by &= !goes_on;
+        goes_on || self.is_fenced()
+    }
+
+    fn is_fenced(&self) -> bool {
+        self.membership.as_ref().is_some_and(|it| it.instance.is_fenced())
     }
 
     /// Every call that this returns must be answered with `respond`. After `look_up`, none comes until `learn`.
@@ -105,6 +131,15 @@ impl Connection {
             look_up(unknown);
             return None;
         }
+        if self
+            .membership
+            .as_ref()
+            .zip(request.as_ref().ok())
+            .is_some_and(|(it, request)| it.holds_back(request))
+        {
+            (self.is_standing_by, self.deferred) = (true, Some((call, request)));
+            return None;
+        }
         if matches!(request, Ok(Request::Across(_))) {
             self.order = Order::Gathering;
         } else if self.order == Order::Gathering {
@@ -119,7 +154,10 @@ impl Connection {
         let (mut calls, mut proposals) =
             (ArenaVec::new_in(arena), ArenaVec::<CommitProposeView>::new_in(arena));
         let Caller { connection, uid, peer, .. } = *self.caller;
-        let is_free = self.order == Order::Free && self.deferred.is_none() && self.may_have_request();
+        let is_free = self.order == Order::Free
+            && self.deferred.is_none()
+            && self.may_have_request()
+            && !self.membership.as_ref().is_some_and(Membership::is_standby);
         let count_max = if is_free { count_max.min(WINDOW_REQUESTS - self.unanswered) } else { 0 };
         let mut bytes_left = RUN_BYTES.min(self.window_bytes().saturating_sub(self.unanswered_bytes));
         for frame in self.input.peek().take(count_max) {
@@ -143,6 +181,7 @@ impl Connection {
     /// The first `count` requests of its run, of so many `bytes`, are started. Each must be answered with `respond`.
     pub fn take_run(&mut self, count: usize, bytes: usize) {
         self.input.consume(bytes);
+        self.membership.iter_mut().for_each(|it| it.asked_promptly(count as u64));
         self.unanswered += count;
         self.unanswered_bytes += bytes;
     }
@@ -163,6 +202,7 @@ impl Connection {
         if request.as_ref().is_ok_and(brings_descriptor) {
             bytes += DESCRIPTOR_BYTES;
         }
+        self.membership.iter_mut().for_each(|it| it.asked(&id, request.as_ref().ok()));
         self.unanswered += 1;
         self.unanswered_bytes += bytes;
         let Caller { connection, uid, peer, .. } = *self.caller;
@@ -189,7 +229,11 @@ impl Connection {
     pub fn may_have_request(&self) -> bool {
         let is_window_open = self.unanswered < WINDOW_REQUESTS && self.unanswered_bytes < self.window_bytes();
         let has_more = self.deferred.is_some() || (self.input.has_more() && is_window_open);
-        has_more && !self.is_held_back() && !self.output.is_full()
+        has_more
+            && !self.is_held_back()
+            && !self.output.is_full()
+            && !self.is_standing_by
+            && !self.is_fenced()
     }
 
     fn window_bytes(&self) -> usize {
@@ -217,6 +261,7 @@ impl Connection {
     }
 
     pub fn respond(&mut self, call: Call, response: Response) {
+        self.membership.iter_mut().for_each(|it| it.answered(&call.id, &response.answer));
         self.unanswered -= 1;
         self.unanswered_bytes -= call.request_bytes;
         self.output.push(self.input.encoding(), call.id, response, self.is_crowded);
@@ -264,9 +309,9 @@ impl Connection {
         self.output.encode_backlog(self.input.encoding(), self.is_crowded)
     }
 
-    /// Whether only a look at the socket would show that the client has gone.
+    /// Whether only a look would show that the client has gone, or that a standby may go further.
     pub fn is_unwatched(&self) -> bool {
-        !self.input.is_receiving()
+        !self.input.is_receiving() || self.is_standing_by
     }
 
     /// Whether the client has gone, and no request that it left is about to start.
@@ -280,7 +325,7 @@ impl Connection {
 
     /// Whether there is nothing more to do for it, or nobody to do it for.
     pub fn is_finished(&self) -> bool {
-        self.input.is_exhausted() && (self.is_answered() || self.is_abandoned())
+        self.is_fenced() || (self.input.is_exhausted() && (self.is_answered() || self.is_abandoned()))
     }
 
     pub fn is_overflowing(&self) -> bool {

@@ -1,5 +1,6 @@
 //! One domain on its shard.
 
+mod absentees;
 mod account;
 mod domain;
 mod etcd_log;

@@ -11,6 +11,7 @@ use smpdc_core::{
 };
 use store::Recovered;
 
+use super::absentees::Absentees;
 use super::account::Account;
 use super::etcd_log::EtcdLog;
 use super::file_log::{Failure, FileLog};
@@ -50,6 +51,7 @@ pub struct Service {
     refusals: Vec<(Call, Answer)>,
     account: Account,
     timer: CommitTimer,
+    absentees: Absentees,
 }
 
 impl Service {
@@ -64,6 +66,7 @@ impl Service {
             refusals: Vec::new(),
             account,
             timer: CommitTimer::default(),
+            absentees: Absentees::new(),
         }
     }
 
@@ -104,6 +107,7 @@ impl Service {
     }
 
     pub fn handle(&mut self, call: Call, request: DomainRequest, env: &Env) {
+        self.check_absentees(env);
         let wanted = self.domain.log_bytes_wanted(&request);
         let is_behind_others =
             self.parking.holds_any_of(call.connection) || (wanted > 0 && !self.parking.is_empty());
@@ -213,6 +217,7 @@ impl Service {
             env.coordinate(|coordinator| coordinator.exchange(&mut self.domain, turn))?;
         }
         self.domain.begin_slice();
+        self.check_absentees(env);
         self.resume_parked(env);
         let turn = self.turn(env.now, env);
         self.domain.tick_within(turn, self.account.evictable_bytes_max(env));
@@ -284,6 +289,7 @@ impl Service {
             self.domain.next_deadline_ms(),
             self.disk_deadline_ms(),
             retry_ms,
+            self.absentees.check_ms,
             self.file_log().and_then(|log| log.merging.next_deadline_ms()),
             (self.can_resume(now) && self.domain.lookups_for_due().is_empty()).then_some(0),
         ];
@@ -353,6 +359,13 @@ impl Service {
         timing::charged(&mut self.domain, env, |domain| domain.handle(call, request, turn));
         if let Log::Etcd(log) = &mut self.log {
             log.take_in_replies(&mut self.domain);
+        }
+    }
+
+    fn check_absentees(&mut self, env: &Env) {
+        if self.absentees.is_due(env) {
+            let turn = self.turn(env.now, env);
+            self.absentees.check(&mut self.domain, turn, env);
         }
     }
 
