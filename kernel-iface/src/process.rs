@@ -1,10 +1,11 @@
 //! Another process, held so that a reused pid is never taken for it.
 
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::Signal;
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::time::{ClockId, clock_gettime};
 use procfs::process::{Stat, Status};
@@ -72,7 +73,7 @@ impl Peer {
             return Process::with(self.pid, pidfd);
         }
         // An older kernel gives only a number, which a bystander may have inherited since.
-        let process = Process::with(self.pid, pidfd_open(self.pid)?)?;
+        let process = Process::open(self.pid)?;
         let Status { ruid, euid, suid, fuid, .. } = status(&process.directory())?;
         let could_connect =
             [ruid, euid, suid, fuid].contains(&self.uid) && process.task.started <= self.accepted;
@@ -90,12 +91,17 @@ pub struct Process {
 impl Process {
     /// Finds a process again. `None` if it has ended, whoever has its pid now.
     pub fn find(task: Task) -> io::Result<Option<Process>> {
-        match pidfd_open(task.id).and_then(|pidfd| Process::with(task.id, pidfd)) {
+        match Process::open(task.id) {
             Ok(process) => Ok((process.task == task).then_some(process)),
             // EINVAL: the number is a thread's now.
             Err(error) if is_gone(&error) || error.raw_os_error() == Some(libc::EINVAL) => Ok(None),
             Err(error) => Err(error),
         }
+    }
+
+    /// Whichever has that pid just now.
+    pub fn open(pid: u32) -> io::Result<Process> {
+        Process::with(pid, pidfd_open(pid)?)
     }
 
     fn with(pid: u32, pidfd: OwnedFd) -> io::Result<Process> {
@@ -144,19 +150,36 @@ impl Process {
     pub fn parent(&self) -> io::Result<Process> {
         let parent_id = || status(&self.directory()).map(|status| status.ppid.cast_unsigned());
         let pid = parent_id()?;
-        let parent = Process::with(pid, pidfd_open(pid)?)?;
+        let parent = Process::open(pid)?;
         // Still its parent, so the number has not passed to another process meanwhile.
         if parent_id()? == pid && self.is_alive() { Ok(parent) } else { Err(gone()) }
     }
 
+    pub fn children(&self) -> impl Iterator<Item = Process> {
+        self.children_with(|_| true)
+    }
+
     /// Its children whose real and effective user is `uid`.
     pub fn children_of_user(&self, uid: u32) -> impl Iterator<Item = Process> {
+        self.children_with(move |status| (status.ruid, status.euid) == (uid, uid))
+    }
+
+    fn children_with(&self, is_wanted: impl Fn(&Status) -> bool) -> impl Iterator<Item = Process> {
         children(self.task.id).filter_map(move |pid| {
-            let child = Process::with(pid, pidfd_open(pid).ok()?).ok()?;
-            let Status { ppid, ruid, euid, .. } = status(&child.directory()).ok()?;
-            let is_wanted = (ppid.cast_unsigned(), ruid, euid) == (self.task.id, uid, uid);
+            let child = Process::open(pid).ok()?;
+            let status = status(&child.directory()).ok()?;
+            let is_wanted = status.ppid.cast_unsigned() == self.task.id && is_wanted(&status);
             (is_wanted && child.is_alive() && self.is_alive()).then_some(child)
         })
+    }
+
+    /// It does nothing to a process that has ended, or that this one may not signal.
+    pub fn signal(&self, signal: Signal) {
+        let no_details = std::ptr::null::<libc::siginfo_t>();
+        // SAFETY: the descriptor is open, and the only pointer is null, which the call allows.
+        unsafe {
+            libc::syscall(libc::SYS_pidfd_send_signal, self.pidfd.as_raw_fd(), signal as i32, no_details, 0)
+        };
     }
 
     /// The NUMA nodes that its cpuset allows.

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from checkpoints import bench_checkpoint
+from failover import bench_failover
 from turns import compare, rate
 from workflows import bench_saver, bench_workflow
 
@@ -117,6 +118,7 @@ def main() -> None:
         "checkpoint": bench_checkpoint,
         "workflow": bench_workflow,
         "saver": bench_saver,
+        "failover": bench_failover,
     }
     suites = {**usual, "slow-chain": bench_slow_chain}
     parser = argparse.ArgumentParser(description=__doc__)

@@ -245,6 +245,7 @@ class Domain(_Facade[_domain.Domain], core=_domain.Domain):
     load = _blocks(_domain.Domain.load)
     pin = _blocks(_domain.Domain.pin)
     unpin = _blocks(_domain.Domain.unpin)
+    progress = _blocks(_domain.Domain.progress)
     report = _blocks(_domain.Domain.report)
     release = _blocks(_domain.Domain.release)
     grant = _blocks(_domain.Domain.grant)
@@ -270,8 +271,10 @@ class Domain(_Facade[_domain.Domain], core=_domain.Domain):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def watch(self, prefix: str, *, after: int | None = None) -> Generator[Entry, None, None]:
-        return _iterate(self._core.watch(prefix, after=after))
+    def watch(
+        self, prefix: str, *, after: int | None = None, background: bool = False
+    ) -> Generator[Entry, None, None]:
+        return _iterate(self._core.watch(prefix, after=after, background=background))
 
     def transact(self, key: str | CommitKey | None, body: Callable[[Branch], T]) -> Committed[T] | Earlier:
         check_function(body, may_be_async=False)

@@ -185,8 +185,13 @@ class Domain(Workflows):
         """Deletes the keys under a prefix, up to 4,000 in each commit, and returns their number."""
         return await scans.delete_prefix(self._session, self._fence(), prefix)
 
-    async def watch(self, prefix: str, *, after: int | None = None) -> AsyncGenerator[Entry, None]:
-        """What is under a prefix and then each change to it, for ever. With `after`, the changes since that index."""
+    async def watch(
+        self, prefix: str, *, after: int | None = None, background: bool = False
+    ) -> AsyncGenerator[Entry, None]:
+        """What is under a prefix and then each change to it, for ever. With `after`, the changes since that index.
+
+        A flow that waits here does not count as hung, unless the watch is in the `background` of other work.
+        """
         prefix = text("a prefix", prefix)
         changes: list[Fields] = []
         if after is None:
@@ -195,7 +200,9 @@ class Domain(Workflows):
             for change in changes:
                 if is_shown(change["key"], prefix):
                     yield entry(change)
-            found = await self._session.ask("state.watch", prefix=prefix, after_index=after, wait_ms=POLL_MS)
+            found = await self._session.ask(
+                "state.watch", prefix=prefix, after_index=after, wait_ms=POLL_MS, background=background
+            )
             after, changes = found["index"], found["changes"]
 
     async def commit(
@@ -420,6 +427,13 @@ class Domain(Workflows):
         cpus, nodes, admitted = tuple(given["cpus"]), tuple(given["numa_nodes"]), given.get("cards", {})
         fingerprint, settings = admitted.get("fingerprint"), admitted.get("settings", {})
         return Flow(given["flow"], cpus, nodes, given["shared"], fingerprint, settings)
+
+    async def progress(self) -> None:
+        """Says that this flow is getting on, so that its `hang_after` starts anew, as it does with each commit.
+
+        It is cheap enough for any loop, and does not fail or wait if the daemon is away.
+        """
+        await self._session.progress()
 
     async def unpin(self, flow: str) -> None:
         await self._session.call_once("flow.release", {"flow": flow})

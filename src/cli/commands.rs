@@ -13,7 +13,7 @@ use crate::{
     backup, call, card, checkpoints, commit, config, delete, deliver, doctor, effects, flow, get, jobs, lab,
     lead, log,
 };
-use crate::{metrics, once, quota, run, runs, serve, status, top, topology, trace, verify};
+use crate::{metrics, once, quota, run, runs, serve, status, top, topology, trace, up, verify};
 
 /// Pins workflows to cores, lets them run ahead on uncommitted results, and commits each result exactly once.
 #[derive(Parser)]
@@ -88,7 +88,7 @@ enum Command {
     #[command(name = folder::START_COMMAND, hide = true)]
     StartFolder(Folder),
     /// The path is there for `ps` to show
-    #[command(name = folder::SERVE_COMMAND, hide = true)]
+    #[command(name = kernel_iface::children::DAEMON_COMMAND, hide = true)]
     ServeFolder { path: PathBuf },
     #[command(name = cards::checker::COMMAND, hide = true)]
     CardChecker,
@@ -100,7 +100,11 @@ enum Command {
     LoadGpuDriver,
     /// Run a command on its own cores, with its memory near them
     Run(Box<run::Args>),
-    /// List, move and release flows
+    /// Run the flows of a file: restart them, keep standbys ready, and replace those that hang
+    Up(up::Args),
+    #[command(name = kernel_iface::children::KEEPER_COMMAND, hide = true)]
+    Keep,
+    /// List, restart, move and release flows
     Flow(flow::Args),
     /// Check, sign, replay and release the cards that say what a flow runs
     Card(Box<card::Args>),
@@ -161,6 +165,8 @@ pub fn main() -> ExitCode {
         Command::DeliverWebhooks => serve::logged(delivery::serve),
         Command::LoadGpuDriver => doctor::gpu::load_driver(),
         Command::Run(args) => run::run(*args, &global),
+        Command::Up(args) => up::run(args, &global),
+        Command::Keep => kernel_iface::children::keep().map_err(Into::into),
         Command::Flow(args) => flow::run(args, &global),
         Command::Card(args) => card::run(*args, &global),
         Command::Topology(args) => topology::run(args, &global),

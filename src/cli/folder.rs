@@ -18,13 +18,12 @@ use std::{env, thread};
 use anyhow::{Context, Result, bail, ensure};
 use client::paths::FOLDER_SOCKET;
 use client::{Client, Options, Starter};
-use kernel_iface::children::{disinherit, in_own_session};
+use kernel_iface::children::{DAEMON_COMMAND, disinherit, in_own_session};
 use nix::sys::signal::Signal::{SIGKILL, SIGTERM};
 use nix::unistd::{fchdir, geteuid};
 use store::{FileSystem, Lock, SETTINGS_FILE, Store};
 
 pub const START_COMMAND: &str = "start-folder";
-pub const SERVE_COMMAND: &str = "serve-folder";
 const LOG_FILE: &str = "smpdc.log";
 /// A start sets a longer log aside, in place of the one before.
 const LOG_BYTES_MAX: u64 = 1 << 20;
@@ -115,7 +114,7 @@ impl Launched {
         // By its file, if that is still there, so that `ps` shows its name.
         let program = env::current_exe().ok().filter(|program| program.exists());
         let mut command = Command::new(program.unwrap_or_else(|| "/proc/self/exe".into()));
-        command.arg(SERVE_COMMAND).arg(path).stdin(OwnedFd::from(lock)).stdout(Stdio::null()).stderr(output);
+        command.arg(DAEMON_COMMAND).arg(path).stdin(OwnedFd::from(lock)).stdout(Stdio::null()).stderr(output);
         FOREIGN_VARIABLES.iter().fold(&mut command, Command::env_remove);
         Ok(Self { process: in_own_session(&mut command).spawn().context("cannot run the daemon")?, log })
     }

@@ -35,6 +35,7 @@ mod status;
 mod top;
 mod topology;
 mod trace;
+mod up;
 mod users;
 mod verify;
 

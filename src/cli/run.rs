@@ -1,17 +1,21 @@
-//! `smpdc run`: registers this process as a flow, and becomes the command.
+//! `smpdc run`: registers this process as a flow, and becomes the command. Or it supervises another that does.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
 use std::process::{self, Command};
 use std::{env, io};
 
+use std::time::Duration;
+
 use anyhow::Context;
 use cards::replay::{THREAD_COUNTS, export};
 use cards::{Cards, Kind};
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use client::openmp;
 use kernel_iface::cpu_mask::{bind_memory, prefer_memory};
 use nix::errno::Errno;
-use protocol::{CardTexts, FlowRegister};
+use protocol::{CardTexts, FlowRegister, Start};
+use supervisor::{Exit, Plan, Policy, Restart, START_VARIABLE, Supervisor};
 
 use crate::card::files::Files;
 use crate::card::start::own_libraries;
@@ -24,7 +28,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     flow: String,
     /// Physical cores, each with all of its hardware threads [default: 1, or the cards' `num_threads`]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
     cores: Option<usize>,
     /// Keep every other flow off these cores
     #[arg(long)]
@@ -40,6 +44,8 @@ pub struct Args {
     /// Leave the memory policy as it is
     #[arg(long)]
     no_bind_memory: bool,
+    #[command(flatten)]
+    supervision: Supervision,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "CMD", value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
@@ -47,13 +53,85 @@ pub struct Args {
     files: Files,
 }
 
+#[derive(clap::Args, Default, PartialEq)]
+struct Supervision {
+    /// Stay, and start the command again when it ends; the next three options imply on-failure
+    #[arg(long, value_name = "WHEN", num_args = 0..=1, default_missing_value = "on-failure")]
+    #[arg(value_parser = PossibleValuesParser::new(["on-failure", "always", "never"]).map(restart))]
+    restart: Option<Restart>,
+    /// Fence and kill the command after this long, such as 10m, with no commit, progress or wait for work
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    hang_after: Option<Duration>,
+    /// Keep this many more copies started, each waiting to take over
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(0..=64))]
+    standby: Option<usize>,
+    /// How long the command has from SIGTERM to SIGKILL [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    stop_timeout: Option<Duration>,
+}
+
+fn restart(word: String) -> Restart {
+    match word.as_str() {
+        "always" => Restart::Always,
+        "never" => Restart::Never,
+        _ => Restart::OnFailure,
+    }
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let allowed = Duration::from_millis(100)..=Duration::from_hours(24 * 365);
+    let duration = humantime::parse_duration(text).ok().filter(|duration| allowed.contains(duration));
+    duration.ok_or("expected a time with its unit, such as 30s or 10m, from 100ms to 365d")
+}
+
+impl Args {
+    /// `arguments` are those that `self` was parsed from.
+    pub fn plan(&self, arguments: Vec<OsString>) -> Plan {
+        let Supervision { restart, hang_after, standby, stop_timeout } = self.supervision;
+        let policy = Policy {
+            restart: restart.unwrap_or(Restart::OnFailure),
+            standbys: standby.unwrap_or(0),
+            hang_after,
+            stop_timeout: stop_timeout.unwrap_or(Duration::from_secs(30)),
+        };
+        let (flow, near) = (self.flow.as_str().into(), self.whereabouts.near.clone());
+        Plan {
+            flow,
+            arguments,
+            environment: Vec::new(),
+            directory: ".".into(),
+            after: Vec::new(),
+            near,
+            policy,
+        }
+    }
+}
+
 pub fn run(args: Args, global: &Global) -> anyhow::Result<()> {
+    let start = env::var(START_VARIABLE).ok().and_then(|start| serde_json::from_value(start.into()).ok());
+    if start.is_none() && args.supervision != Supervision::default() {
+        return supervise(&args, global);
+    }
+    become_command(args, start, global)
+}
+
+/// Ends as the command last did.
+fn supervise(args: &Args, global: &Global) -> anyhow::Result<()> {
+    protocol::names::check_spelling("a flow's name", &args.flow)?;
+    global.creating_client()?;
+    let (plans, daemon) = (vec![args.plan(env::args_os().skip(1).collect())], global.client_options()?);
+    let outcome = Supervisor { plans, daemon, prefixes: false, reread: &|plan| Ok(plan.clone()) }.run()?;
+    process::exit(outcome.failed.first().map_or(0, |(_, exit)| exit.map_or(1, Exit::code)))
+}
+
+fn become_command(args: Args, supervised: Option<Start>, global: &Global) -> anyhow::Result<()> {
     let Args { exclusive, takeover, whereabouts: Whereabouts { near, gpu, prefer }, .. } = args;
     let (flow, cores, prefer) = (args.flow.as_str().into(), args.cores, prefer.unwrap_or_default());
     let cards =
         (args.files != Files::default()).then(|| texts_of(&args.files, &args.command[0])).transpose()?;
     let is_gpu_chosen = gpu.is_some();
-    let request = FlowRegister { flow, cores, exclusive, near, gpu, prefer, tid: None, takeover, cards, supervised: None };
+    let request =
+        FlowRegister { flow, cores, exclusive, near, gpu, prefer, tid: None, takeover, cards, supervised };
     let flow = global.creating_client()?.call(request).map_err(openmp::explain)?;
     if flow.shared {
         eprintln!("smpdc: too few cores are free, so flow {} shares some with other flows", flow.flow);
@@ -63,7 +141,7 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<()> {
     }
 
     let mut command = Command::new(&args.command[0]);
-    command.args(&args.command[1..]);
+    command.args(&args.command[1..]).env_remove(START_VARIABLE);
     command.env("SMPDC_FLOW", flow.flow.as_str()).env("SMPDC_FLOW_GENERATION", flow.generation.to_string());
     command.envs(global.child_environment()?);
     command.env("SMPDC_FLOW_CORES", flow.cores.to_string());

@@ -11,11 +11,11 @@ use console::{Term, truncate_str};
 use itertools::Itertools;
 use observe::cpu_times::{self, CpuTime};
 use observe::metrics::Reading;
-use protocol::BufferTotals;
+use protocol::{BufferTotals, FlowReport, FlowState};
 use serde::Serialize;
 
 use crate::global::{Global, seconds};
-use crate::{output, users};
+use crate::{flow, output, users};
 
 const BAR_WIDTH: usize = 20;
 
@@ -40,6 +40,8 @@ struct Sample {
 struct Frame {
     domains: Vec<DomainRow>,
     cpus: Vec<CpuRow>,
+    /// Those that are supervised.
+    flows: Vec<FlowReport>,
     buffers: BufferTotals,
 }
 
@@ -120,12 +122,24 @@ impl Frame {
         Self {
             domains: now.reading.domains.iter().map(domain).collect(),
             cpus: now.cpus.iter().map(cpu).collect(),
+            flows: now.reading.supervised.iter().map(|it| it.report.clone()).collect(),
             buffers: now.reading.buffers.clone(),
         }
     }
 
-    /// With at most `rows` in both tables together: the busiest domains, and the CPUs that are held or busiest.
+    /// With at most `rows` in all tables together: the flows that are not well, the busiest domains, and the CPUs that
+    /// are held or busiest.
     fn text(&self, status: &Status, rows: usize) -> String {
+        let flows = self
+            .flows
+            .iter()
+            .sorted_by_key(|it| matches!(it.state, FlowState::Running | FlowState::Succeeded));
+        let flows = if self.flows.is_empty() {
+            String::new()
+        } else {
+            flow::brief_table(flows.take(rows / 3)) + "\n"
+        };
+        let rows = rows.saturating_sub(flows.lines().count());
         let domain_rows = self.domains.len().min((rows / 2).max(rows.saturating_sub(self.cpus.len())));
         let domains =
             self.domains.iter().sorted_by(|a, b| b.commits_per_second.total_cmp(&a.commits_per_second));
@@ -148,7 +162,7 @@ impl Frame {
         ];
         let BufferTotals { leases, host_bytes, device_bytes } = self.buffers;
         format!(
-            "smpdc {}, pid {}; {leases} buffers, {} on the host and {} on GPUs\n\n{}\n{}",
+            "smpdc {}, pid {}; {leases} buffers, {} on the host and {} on GPUs\n\n{flows}{}\n{}",
             status.version,
             status.pid,
             ByteSize(host_bytes),

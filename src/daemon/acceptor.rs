@@ -77,7 +77,10 @@ impl Acceptor {
             Peer { pid, accepted: ticks_since_boot(), carded_ancestor: self.carded_ancestor(uid, pid) };
         let instance = self.shared.instance_of(uid, pid);
         if instance.as_ref().is_some_and(|instance| instance.is_fenced()) {
-            turn_away(&socket, ErrorKind::Denied.because("this process is fenced: its flow has passed to another"));
+            turn_away(
+                &socket,
+                ErrorKind::Denied.because("this process is fenced: its flow has passed to another"),
+            );
             return Ok(());
         }
         let mut door = self.door();

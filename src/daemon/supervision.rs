@@ -111,7 +111,10 @@ impl Supervision {
                 .collect();
             let describe = |kept: &Kept| kept.instance.describe(kept.keeper.task().id, kept.generation);
             let instances = self.instances.of_flow(&flow).map(describe).collect();
-            ended.iter().for_each(|keeper| _ = self.instances.0.remove(keeper));
+            ended
+                .iter()
+                .filter_map(|keeper| self.instances.0.remove(keeper))
+                .for_each(|it| it.instance.fence());
             self.flows.insert(flow, Entry { supervisor: supervisor.clone(), report, restart });
             Observed { instances, restart }
         };

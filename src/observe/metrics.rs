@@ -7,7 +7,9 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet, prometheus_text, text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
-use protocol::{BufferTotals, BufferUsage, DomainInfo, FlowInfo, FlowList, Latencies, Text};
+use protocol::{
+    BufferTotals, BufferUsage, DomainInfo, FlowInfo, FlowList, FlowReport, Flows, Latencies, Supervised, Text,
+};
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -75,6 +77,18 @@ const DOMAIN_GAUGES: &[Metric<DomainInfo>] = &[
     ("blob_bytes", "Stored blobs", |it| it.usage.blob_bytes),
 ];
 
+const FLOW_COUNTERS: &[Metric<FlowReport>] = &[
+    ("flow_restarts", "Times that a supervised flow has got a new process", |it| it.restarts),
+    ("flow_hangs", "Times that a supervised flow was fenced for making no progress", |it| it.hangs),
+];
+
+const FLOW_GAUGES: &[Metric<FlowReport>] = &[
+    ("flow_standbys", "Standbys that are ready", |it| it.standbys),
+    ("flow_last_progress_timestamp_seconds", "When it last made progress, or 0", |it| {
+        it.last_progress_ms.unwrap_or(0) / 1000
+    }),
+];
+
 const DAEMON_GAUGES: &[Metric<Reading>] = &[
     ("flows", "Registered flows", |it| it.flows.len() as u64),
     ("flow_cores", "Cores granted to flows", |it| it.flows.iter().map(|flow| flow.cores as u64).sum()),
@@ -88,16 +102,19 @@ const DAEMON_GAUGES: &[Metric<Reading>] = &[
 pub struct Reading {
     pub domains: Vec<DomainInfo>,
     pub flows: Vec<FlowInfo>,
+    pub supervised: Vec<Supervised>,
     pub buffers: BufferTotals,
     pub paused_targets: Vec<Text>,
 }
 
 impl Reading {
     pub fn take(client: &Client) -> Result<Self, client::Error> {
-        let (flows, buffers) = (client.call(FlowList {})?.flows, client.call(BufferUsage {})?);
+        let (Flows { flows, supervised }, buffers) =
+            (client.call(FlowList {})?, client.call(BufferUsage {})?);
         Ok(Self {
             domains: client.domains()?,
             flows,
+            supervised,
             buffers,
             paused_targets: client.status()?.paused_targets,
         })
@@ -115,7 +132,7 @@ impl Reading {
     }
 }
 
-/// Labels are names of domains and targets, and causes of refusals. None has a character that needs escaping.
+/// Labels are names of domains, flows and targets, states, and causes of refusals. None has a character that needs escaping.
 impl Collector for Reading {
     fn encode(&self, mut output: DescriptorEncoder) -> fmt::Result {
         for (name, help, value) in DAEMON_GAUGES {
@@ -128,19 +145,19 @@ impl Collector for Reading {
         for target in &self.paused_targets {
             family.encode_family(&[("target", target.as_str())])?.encode_gauge(&gauge(1))?;
         }
+        let flows = || self.supervised.iter().map(|it| ([("flow", it.report.flow.as_str())], &it.report));
+        encode_each(&mut output, FLOW_GAUGES, FLOW_COUNTERS, flows)?;
+        let mut family = output.encode_descriptor(
+            "flow_state",
+            "1 for a supervised flow's state",
+            None,
+            MetricType::Gauge,
+        )?;
+        for ([flow], report) in flows() {
+            family.encode_family(&[flow, ("state", &report.state.to_string())])?.encode_gauge(&gauge(1))?;
+        }
         let labelled = || self.domains.iter().map(|info| ([("domain", info.domain.as_str())], info));
-        for (name, help, value) in DOMAIN_GAUGES {
-            let mut family = output.encode_descriptor(name, help, None, MetricType::Gauge)?;
-            for (labels, info) in labelled() {
-                family.encode_family(&labels)?.encode_gauge(&gauge(value(info)))?;
-            }
-        }
-        for (name, help, value) in DOMAIN_COUNTERS {
-            let mut family = output.encode_descriptor(name, help, None, MetricType::Counter)?;
-            for (labels, info) in labelled() {
-                family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&value(info), None)?;
-            }
-        }
+        encode_each(&mut output, DOMAIN_GAUGES, DOMAIN_COUNTERS, labelled)?;
         let mut family =
             output.encode_descriptor("refusals", "Refused commits", None, MetricType::Counter)?;
         for ([domain], info) in labelled() {
@@ -161,6 +178,27 @@ impl Collector for Reading {
         }
         Ok(())
     }
+}
+
+fn encode_each<'a, T: 'a, I: Iterator<Item = ([(&'a str, &'a str); 1], &'a T)>>(
+    output: &mut DescriptorEncoder,
+    gauges: &[Metric<T>],
+    counters: &[Metric<T>],
+    labelled: impl Fn() -> I,
+) -> fmt::Result {
+    for (name, help, value) in gauges {
+        let mut family = output.encode_descriptor(name, help, None, MetricType::Gauge)?;
+        for (labels, it) in labelled() {
+            family.encode_family(&labels)?.encode_gauge(&gauge(value(it)))?;
+        }
+    }
+    for (name, help, value) in counters {
+        let mut family = output.encode_descriptor(name, help, None, MetricType::Counter)?;
+        for (labels, it) in labelled() {
+            family.encode_family(&labels)?.encode_counter::<NoLabelSet, _, u64>(&value(it), None)?;
+        }
+    }
+    Ok(())
 }
 
 fn gauge(value: u64) -> i64 {

@@ -6,6 +6,7 @@ It needs a Debian host with current apt lists, and neither root nor KVM. It inst
 QEMU if it is missing, are unpacked once under target/guest.
 """
 
+import hashlib
 import os
 import platform
 import re
@@ -18,8 +19,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 CACHE = HERE.parent.parent / "target/guest"
 GUEST_PACKAGES = """
-    base-files base-passwd coreutils dash diffutils dpkg findutils grep init-system-helpers libc-bin
-    libhwloc15 mount perl-base python3 sed systemd tar util-linux
+    base-files base-passwd coreutils dash dbus diffutils dpkg findutils grep init-system-helpers libc-bin
+    libhwloc15 libpam-systemd mount perl-base python3 sed systemd tar util-linux
 """
 # Two sockets, each a node of three cores with two threads.
 MACHINE = """
@@ -32,8 +33,9 @@ KERNEL_OPTIONS = (
     "root=/dev/nvme0n1 rw init=/lib/systemd/systemd systemd.unit=test.service systemd.show_status=0"
     " console=ttyS0 quiet panic=-1 no_timer_check mitigations=off"
 )
-PASSED = "GUEST TESTS PASSED"
+PASSED, REBOOTING = "GUEST TESTS PASSED", "GUEST REBOOTS"
 UNIT = """[Unit]
+Wants=smpdc.socket systemd-logind.service dbus.socket systemd-user-sessions.service
 SuccessAction=poweroff-force
 FailureAction=poweroff-force
 [Service]
@@ -89,6 +91,8 @@ def prepare_guest(root, debs):
         (root / "var/lib/dpkg/info" / f"{deb.name.split('_')[0]}.list").touch()
     for table in ("passwd", "group"):
         shutil.copy(root / f"usr/share/base-passwd/{table}.master", root / "etc" / table)
+    for kind in ("account", "auth", "password", "session", "session-noninteractive"):
+        (root / f"etc/pam.d/common-{kind}").write_text(f"{kind.split('-')[0]} required pam_permit.so\n")
     (root / "etc/machine-id").write_text("5" * 32 + "\n")
     for unused in ("doc", "locale", "man"):
         shutil.rmtree(root / "usr/share" / unused)
@@ -123,29 +127,28 @@ def machine(kernel, disk):
     return [*MACHINE.split(), "-drive", drive, "-kernel", kernel, "-append", KERNEL_OPTIONS]
 
 
+def boot(command):
+    """Runs the machine until it stops, and returns what it has said of that."""
+    verdict = None
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, errors="replace") as run:
+        for line in run.stdout:
+            print(line, end="", flush=True)
+            verdict = line.strip() if line.strip() in (PASSED, REBOOTING) else verdict
+    return verdict
+
+
 def main(package, *tests):
     if platform.machine() != "x86_64":
         print("skipped: the guest is x86-64, and this machine's package is not")
         return 0
     CACHE.mkdir(parents=True, exist_ok=True)
-    guest = unpack("debian", guest_packages, prepare_guest)
-    passed = False
+    guest = unpack(f"debian-{hashlib.sha256(GUEST_PACKAGES.encode()).hexdigest()[:8]}", guest_packages, prepare_guest)
     with tempfile.TemporaryDirectory(dir=CACHE) as work:
         disk = make_disk(guest, Path(work), package, tests)
-        command = [
-            "timeout",
-            "--foreground",
-            "600",
-            *qemu(),
-            *machine(next(guest.glob("boot/vmlinuz-*")), disk),
-        ]
-        with subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, errors="replace"
-        ) as run:
-            for line in run.stdout:
-                print(line, end="", flush=True)
-                passed |= line.strip() == PASSED
-    return 0 if passed else 1
+        command = ["timeout", "--foreground", "600", *qemu(), *machine(next(guest.glob("boot/vmlinuz-*")), disk)]
+        while (verdict := boot(command)) == REBOOTING:
+            pass
+    return 0 if verdict == PASSED else 1
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import http.server
 import json
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -52,6 +53,23 @@ stored, _ = call("blob.store", domain="blobs", buffer=json.loads(lease)["result"
 print(json.loads(stored)["result"]["blob"], flush=True)
 sys.stdin.read()
 """
+TAKE_A_ROLE_AND_A_JOB = """
+import json, os, signal, socket
+client = socket.socket(socket.AF_UNIX)
+client.connect(os.environ["SMPDC_SOCKET"])
+stream = client.makefile("rw")
+def call(method, **params):
+    print(json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": {"domain": "kept", **params}}), file=stream, flush=True)
+    return json.loads(stream.readline())["result"]
+role = call("owner.acquire", role="main", ttl_ms=3600_000)
+(job,) = call("effect.claim", target="jobs", lease_ms=3600_000, tied=True)["effects"]
+print(f"generation {role['generation']} has attempt {job['attempt']}")
+call("commit.propose", fence=role["fence"], op=str(role["generation"]), writes=[{"key": "starts", "add": 1}])
+signal.pause()
+"""
+ODD_FLOWS_FILE = Path("/home/alice/50% \"of\" it's $HOME\\ \u00e9/flows.toml")
+# The test that goes on after a reboot.
+NEXT_TEST = Path("/test/next")
 
 
 def sh(command):
@@ -365,6 +383,23 @@ def test_exclusivity_holds():
     assert partitions() and not flows() and not partitions()
 
 
+def test_a_standby_enters_the_partition_with_its_children():
+    script = "(echo; exec sleep 1000) & smpdc get d >/dev/null; wait"
+    command = [*as_user(ALICE), "smpdc", "run", "--flow=heir", "--exclusive", "--standby=1", "sh", "-c", script]
+    call("domain.create", by=ALICE, domain="d")
+    with started(*command) as (supervisor, _):
+        supervisor.stdout.readline()
+        first = flows()["heir"]
+        os.kill(first["pid"], 9)
+        eventually(lambda: flows().get("heir", first)["generation"] > first["generation"])
+        heir = flows()["heir"]
+        assert (heir["cpus"], heir["enforcement"]) == (first["cpus"], "partition")
+        child = int(Path(f"/proc/{heir['pid']}/task/{heir['pid']}/children").read_text().split()[0])
+        assert cgroup_of(child) == cgroup_of(heir["pid"]) and os.sched_getaffinity(child) == set(first["cpus"])
+        supervisor.terminate()
+    eventually(lambda: not partitions())
+
+
 def test_others_and_containers_stay_in_their_cgroups():
     contained = ["unshare", "--pid", "--fork"], ["unshare", "--cgroup"]
     for uid, within, why in [(BOB, [], "partition_users"), *((ALICE, it, "container") for it in contained)]:
@@ -394,6 +429,42 @@ def test_the_watchdog_replaces_a_daemon_with_a_hung_shard_and_only_that():
     assert str(call("daemon.status")["pid"]) == service("MainPID")
 
 
+def as_alice(*command):
+    """As from a login."""
+    variables = ["env", "HOME=/home/alice", f"XDG_RUNTIME_DIR=/run/user/{ALICE}"]
+    return sh(shlex.join([*as_user(ALICE), *variables, *map(str, command)]))
+
+
+def starts():
+    return call("state.get", by=ALICE, domain="kept", keys=["starts"])["entries"][0]["value"]
+
+
+def test_flows_are_set_to_run_at_boot():
+    sh(f"echo 'u alice {ALICE} - /home/alice' | systemd-sysusers -")
+    ODD_FLOWS_FILE.parent.mkdir(parents=True)
+    ODD_FLOWS_FILE.write_text('[flows.kept]\ncommand = ["python3", "kept.py"]\n')
+    ODD_FLOWS_FILE.with_name("kept.py").write_text(TAKE_A_ROLE_AND_A_JOB)
+    sh("chown -R alice /home/alice && loginctl enable-linger alice && systemctl start user@1001")
+    as_alice("smpdc", "commit", "kept", "job", "--create", "--effect", "job", "jobs", "x")
+    as_alice("smpdc", "up", "--at-boot", ODD_FLOWS_FILE)
+    eventually(lambda: starts() == 1, 120)
+    NEXT_TEST.write_text("test_flows_come_back_after_a_crash_at_boot")
+    os.sync()
+    print("GUEST REBOOTS")
+    sh("systemctl reboot --force --force")
+
+
+def test_flows_come_back_after_a_crash_at_boot():
+    eventually(lambda: os.path.exists(SOCKET) and starts() == 2, 180)
+    (supervised,) = call("flow.list")["supervised"]
+    assert "restarts" not in supervised["report"], "the role and the job were free at the first try"
+    assert flows()["kept"]["generation"] == 2
+    eventually(lambda: "kept | generation 2 has attempt 2" in sh("journalctl -b -t smpdc-up"))
+    as_alice("smpdc", "up", "--remove", ODD_FLOWS_FILE)
+    assert call("flow.list") == {"flows": []}
+    assert not list(Path("/home/alice/.config").rglob("*.service"))
+
+
 def test_doctor_finds_nothing_wrong():
     checks = {check["check"]: check["status"] for check in json.loads(sh("smpdc doctor --json"))["checks"]}
     assert [checks[name] for name in ("io_uring", "O_DIRECT", "cgroups", "daemon")] == ["ok"] * 4, checks
@@ -406,12 +477,13 @@ def test_a_purge_stops_the_service_and_keeps_the_store():
 
 def main(wanted):
     install, *rest = (name for name in globals() if name.startswith("test_"))
-    for name in [install, *(name for name in rest if not wanted or any(word in name for word in wanted))]:
+    names = [install, *(name for name in rest if not wanted or any(word in name for word in wanted))]
+    for name in names[names.index(NEXT_TEST.read_text()) if NEXT_TEST.exists() else 0 :]:
         start = time.monotonic()
         try:
             globals()[name]()
         except Exception:
-            print(sh("journalctl --no-pager -n 40 -u smpdc.service"), f"FAILED {name}", sep="\n")
+            print(sh("journalctl --no-pager -n 60"), f"FAILED {name}", sep="\n")
             raise
         print(f"ok {name} ({time.monotonic() - start:.0f} s)")
     print("GUEST TESTS PASSED")

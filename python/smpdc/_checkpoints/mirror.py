@@ -143,6 +143,7 @@ class Mirror:
                                 prefix=f"{self._prefix}about/",
                                 after_index=index,
                                 wait_ms=POLL_MS,
+                                background=True,
                             )
                         )
                         index, changes = found["index"], found["changes"]

@@ -1,9 +1,14 @@
 """A worker's loop: claim what is due, and work on several claims at once."""
 
 import math
+import os
+import signal
+import sys
+import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 
 from .._errors import Unavailable
 from .._transport.link import Completion, Fields, Reply, Task
@@ -31,6 +36,36 @@ class Idleness:
         # Those who have found nothing by the deadline. It is replaced, so that no earlier look counts.
         self.unemployed: set[object] = set()
 
+    @contextmanager
+    def finishing_when_asked(self) -> Iterator[None]:
+        """Under a supervisor, SIGTERM ends the process only once the work in hand is done, so a handoff repeats none."""
+        is_main = threading.current_thread() is threading.main_thread()
+        if not (
+            is_main
+            and "SMPDC_SUPERVISOR" in os.environ
+            and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        ):
+            yield
+            return
+        pid, is_asked = os.getpid(), False
+
+        def finish(*_: object) -> None:
+            nonlocal is_asked
+            if pid != os.getpid():
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                signal.raise_signal(signal.SIGTERM)
+            is_asked = self.is_over = True
+            if not self.busy:
+                sys.exit(128 + signal.SIGTERM)
+
+        signal.signal(signal.SIGTERM, finish)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if is_asked:
+            sys.exit(128 + signal.SIGTERM)
+
     def poll_seconds(self, dispatcher: object) -> float:
         if self.busy:
             return _BUSY_POLL_SECONDS
@@ -57,7 +92,12 @@ class Dispatcher:
         self._leases = leases
         self._idleness = idleness
         self._handle = handle
-        self._terms: Fields = {"domain": parent.domain, "lease_ms": milliseconds(leases.seconds), **terms}
+        self._terms: Fields = {
+            "domain": parent.domain,
+            "lease_ms": milliseconds(leases.seconds),
+            "tied": True,
+            **terms,
+        }
         self._asked: Reply | None = None
         self._running: dict[Claim, Task[None]] = {}
         self._ended: deque[tuple[Claim, bool | BaseException]] = deque()

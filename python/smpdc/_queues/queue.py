@@ -79,7 +79,8 @@ class Queue:
 
         It returns the number done, after `jobs` of them or `idle` seconds without one. After an exception or the
         `timeout`, a job comes back in `backoff` seconds, which double, or is set aside once it has been started
-        `attempts` times. A dead worker's job comes back after `lease` seconds. Payloads are made into a `type`.
+        `attempts` times. A dead worker's job comes back at once, and a frozen one's after `lease` seconds.
+        Payloads are made into a `type`.
         """
         check_positive(lease=lease, attempts=attempts, concurrency=concurrency, timeout=timeout)
         check_seconds(backoff=backoff, timeout=timeout)
@@ -89,10 +90,10 @@ class Queue:
         worker = Worker(
             session, self._fence(), self._name, body, then, type, lease, attempts, backoff, timeout
         )
-        leases = Leases(session, lease)
-        with leases.in_use():
+        leases, idleness = Leases(session, lease), Idleness(idle)
+        with leases.in_use(), idleness.finishing_when_asked():
             terms = {"target": self._name, "attempts_max": attempts}
-            dispatcher = Dispatcher(session, leases, Idleness(idle), worker.run_job, **terms)
+            dispatcher = Dispatcher(session, leases, idleness, worker.run_job, **terms)
             try:
                 return await dispatcher.run(
                     concurrency, math.inf if jobs is None else jobs, in_place=concurrency == 1

@@ -183,7 +183,7 @@ class Workflows:
                 idleness.is_over = True
                 ended.set()
 
-        with leases.in_use():
+        with leases.in_use(), idleness.finishing_when_asked():
             dispatchers = [
                 Dispatcher(
                     session,
@@ -191,7 +191,6 @@ class Workflows:
                     idleness,
                     functools.partial(self._serve_one, it),
                     target=TARGET_PREFIX + it.name,
-                    tied=True,
                 )
                 for it in served
             ]

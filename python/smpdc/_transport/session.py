@@ -36,6 +36,7 @@ _OWN_NAMESPACE = ".smpdc"
 _OWN_EPOCH_INDEXES = 1 << 20
 _INDEX_FRESH_SECONDS = 1.0
 _INSIST_AFTER_FAILURES = 8
+_PROGRESS_SECONDS = 0.02
 # Leaves the generator alone that a training run has seeded.
 _jitter = random.SystemRandom().random
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
@@ -116,6 +117,7 @@ class Session:
         self._children: weakref.WeakSet[Session] = weakref.WeakSet()
         self._own_epoch = 0
         self._own_epoch_until = 0.0
+        self._progress_due = 0.0
         _sessions.add(self)
 
     def __del__(self) -> None:
@@ -219,6 +221,14 @@ class Session:
                 return await link.send(method, params).get()
             except Unavailable as error:
                 await backoff.after_outage(error)
+
+    async def progress(self) -> None:
+        self.check_open()
+        if time.monotonic() >= self._progress_due:
+            with suppress(Unavailable):
+                reply = self.link().send("flow.progress", {})
+                await reply.link.wait(reply, timeout=_PROGRESS_SECONDS)
+            self._progress_due = time.monotonic() + _PROGRESS_SECONDS
 
     async def roleless_fence(self, link: Link) -> str:
         reply = link.roleless_fence
