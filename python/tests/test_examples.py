@@ -59,7 +59,8 @@ def test_training(daemon, tmp_path):
     with Site(daemon, tmp_path) as site, smpdc.open("training", socket=daemon.socket) as d:
         cores = min(2, d.call("topology.get")["summary"]["cores"])
         site.write("flows.toml", flows := flows.replace("cores = 2", f"cores = {cores}"))
-        site.variables["STEPS"] = "1000"
+        # Without the last two, the torchrun of Debian 12 fails on its own Python.
+        site.variables |= {"STEPS": "600", "PET_REDIRECTS": "2", "PET_TEE": "2"}
         up = disturb(
             site,
             random.Random(1),

@@ -279,4 +279,4 @@ def test_a_dead_process_keeps_no_role_or_job_across_a_restart(daemon, d, dies):
     if dies == "before":
         daemon.start()
     with d.lead("main", timeout=0 if dies == "before" else 60):
-        assert len(d.call("effect.claim", domain="test", target="jobs")["effects"]) == 1
+        assert d.queue("jobs").work(lambda *_: None, jobs=1, idle=0) == 1
