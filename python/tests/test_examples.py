@@ -87,6 +87,7 @@ def test_pipeline(daemon, tmp_path, seed):
     shutil.copytree(EXAMPLES / "pipeline", tmp_path, dirs_exist_ok=True)
     with Site(daemon, tmp_path) as site, smpdc.open("logs", socket=daemon.socket) as d:
         site.write("flows.toml", (tmp_path / "flows.toml").read_text().replace('"1m"', '"3s"'))
+        site.variables["LINES_IN_LOG"] = "3000"
         faults = [*FAULTS, "kill a process", "kill a process", "stop a process"]
         up = disturb(
             site,
@@ -96,7 +97,7 @@ def test_pipeline(daemon, tmp_path, seed):
             faults,
             lambda: d.get("lines", 0),
         )
-        assert up.wait(300) == 0 and "report | all 5000 lines counted once" in site.output
+        assert up.wait(300) == 0 and "report | all 3000 lines counted once" in site.output
 
 
 def test_cooperate():

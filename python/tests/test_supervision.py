@@ -176,7 +176,7 @@ def test_a_hung_holder_is_fenced_in_spite_of_its_heartbeats(site, d):
 
 
 def test_a_fenced_process_can_do_nothing_though_it_lives(site, d):
-    site.flow(LEADER)
+    site.flow("\n    d = smpdc.open('test', patience=2)" + LEADER)
     up, (pid, *_) = site.start(), holder(d)
     up.send_signal(signal.SIGSTOP)
     d.call("flow.fence", flow="a", generation=1)

@@ -109,10 +109,15 @@ impl Args {
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<()> {
     let start = env::var(START_VARIABLE).ok().and_then(|start| serde_json::from_value(start.into()).ok());
-    if start.is_none() && args.supervision != Supervision::default() {
-        return supervise(&args, global);
+    match start {
+        None if args.supervision != Supervision::default() => supervise(&args, global),
+        None => become_command(args, None, global),
+        // The supervisor quotes the last line, so no advice may follow the cause.
+        Some(_) => become_command(args, start, global).or_else(|error| {
+            eprintln!("smpdc: {error:#}");
+            process::exit(1)
+        }),
     }
-    become_command(args, start, global)
 }
 
 /// Ends as the command last did.

@@ -49,7 +49,7 @@ pub fn quotas(shared: &Shared, registry: &Registry, flows: &Flows, caller: u32) 
     }
     let mut users: BTreeSet<u32> =
         registry.creators().chain(shared.sharded.users.connections.users()).collect();
-    users.extend(flows.table().list(caller).flows.iter().map(|flow| flow.uid));
+    users.extend(flows.table().list(caller).iter().map(|flow| flow.uid));
     users.extend(shared.config().users.keys().map(|user| user.0));
     Ok(AllQuotas { users: users.into_iter().map(|uid| quotas_of(shared, registry, flows, uid)).collect() }
         .into())

@@ -103,6 +103,9 @@ impl Flows {
         let config = self.shared.config();
         let peer = Peer::of(caller.socket.as_fd(), caller.peer.accepted);
         let mut table = self.table();
+        if params.supervised.is_some() {
+            self.supervision().check_room(caller.uid, config.allowance_of(caller.uid).most.flows)?;
+        }
         if !params.takeover {
             self.supervision()
                 .check_unsupervised(&FullName::parse(&params.flow, caller.uid), caller.peer.pid)?;
@@ -153,10 +156,7 @@ impl Flows {
     /// Under the table's lock and before any answer, so that every shard learns of each change, in order, before
     /// a request that follows from it.
     fn publish(&self, table: &FlowTable) {
-        let mut supervision = self.supervision();
-        supervision.prune();
-        supervision.follow(table);
-        self.shared.set_instances(supervision.instances.clone());
+        self.shared.set_instances(self.supervision().follow(table));
         let roster = Arc::new(table.roster());
         self.shared.shards.iter().for_each(|shard| shard.send(Event::Roster(roster.clone())));
         self.shared.set_roster(roster);

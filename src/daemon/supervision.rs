@@ -14,7 +14,7 @@ use protocol::{Error, FlowReport, FlowRestart, FullName, Observed, Restarted, Su
 use shard::Instance;
 
 struct Kept {
-    flow: FullName,
+    uid: u32,
     generation: u64,
     keeper: Process,
     supervisor: Task,
@@ -28,13 +28,9 @@ pub struct Instances(BTreeMap<u32, Arc<Kept>>);
 impl Instances {
     /// That of the nearest keeper above a process. Only users who have one pay for the walk.
     pub fn of(&self, uid: u32, pid: u32) -> Option<Arc<Instance>> {
-        self.0.values().find(|kept| kept.flow.user == uid)?;
-        let is_above = |kept: &&Arc<Kept>| kept.flow.user == uid && kept.keeper.is_alive();
+        self.0.values().find(|kept| kept.uid == uid)?;
+        let is_above = |kept: &&Arc<Kept>| kept.uid == uid && kept.keeper.is_alive();
         lineage(pid).find_map(|pid| self.0.get(&pid).filter(is_above)).map(|kept| kept.instance.clone())
-    }
-
-    fn of_flow<'a>(&'a self, flow: &'a FullName) -> impl Iterator<Item = &'a Kept> {
-        self.0.values().map(|kept| &**kept).filter(move |kept| kept.flow == *flow)
     }
 }
 
@@ -47,35 +43,56 @@ struct Entry {
 
 #[derive(Default)]
 pub struct Supervision {
-    pub instances: Instances,
+    instances: BTreeMap<FullName, Vec<Arc<Kept>>>,
     flows: BTreeMap<FullName, Entry>,
 }
 
 impl Supervision {
     /// Takes in the supervised flows and standbys that are new in the table.
-    pub fn follow(&mut self, table: &FlowTable) {
+    pub fn follow(&mut self, table: &FlowTable) -> Instances {
+        self.prune();
         table.grants().for_each(|grant| _ = self.adopt(grant));
+        Instances(
+            self.instances.values().flatten().map(|kept| (kept.keeper.task().id, kept.clone())).collect(),
+        )
     }
 
     fn adopt(&mut self, grant: &Grant) -> Option<()> {
         let (kept, flow) = (grant.kept?, grant.flow_name());
-        if self.instances.0.get(&kept.keeper.id).is_some_and(|it| it.keeper.task() == kept.keeper.into()) {
+        if self.of_flow(&flow).any(|it| it.keeper.task() == kept.keeper.into()) {
             return None;
         }
         let keeper = Process::find(kept.keeper.into()).ok()??;
-        let sibling = self.instances.of_flow(&flow).next().map(|sibling| &*sibling.instance);
+        let sibling = self.of_flow(&flow).next().map(|sibling| &*sibling.instance);
         let instance = Arc::new(Instance::new(kept.is_standby, sibling));
         let (generation, supervisor) = (grant.generation, kept.supervisor.into());
-        self.instances
-            .0
-            .insert(kept.keeper.id, Arc::new(Kept { flow, generation, keeper, supervisor, instance }));
+        let siblings = self.instances.entry(flow).or_default();
+        siblings.push(Arc::new(Kept { uid: grant.uid, generation, keeper, supervisor, instance }));
         Some(())
     }
 
+    fn of_flow(&self, flow: &FullName) -> impl Iterator<Item = &Kept> + use<'_> {
+        self.instances.get(flow).into_iter().flatten().map(|kept| &**kept)
+    }
+
     /// Forgets supervisors that have ended, and what is left of their instances once that has ended too.
-    pub fn prune(&mut self) {
+    fn prune(&mut self) {
         self.flows.retain(|_, entry| entry.supervisor.is_alive());
-        self.instances.0.retain(|_, kept| kept.keeper.is_alive() || self.flows.contains_key(&kept.flow));
+        self.instances.retain(|flow, instances| {
+            instances.retain(|kept| self.flows.contains_key(flow) || kept.keeper.is_alive());
+            !instances.is_empty()
+        });
+    }
+
+    /// Each instance costs a descriptor, also once its flow has ended. `flows_max` is the user's quota.
+    pub fn check_room(&self, uid: u32, flows_max: u64) -> Result<(), Error> {
+        let most = 2 * flows_max.min(FLOWS_MAX as u64);
+        if self.instances.values().flatten().filter(|kept| kept.uid == uid).count() as u64 >= most {
+            return Err(
+                Limit.because(format_args!("user {uid} has {most} supervised commands that have not ended"))
+            );
+        }
+        Ok(())
     }
 
     /// All or none of the names. `flows_max` is the user's quota.
@@ -102,19 +119,16 @@ impl Supervision {
         let observe = |(flow, report): (FullName, FlowReport)| {
             let is_open = |ticket: &u64| report.handoff.as_ref().is_none_or(|it| it.ticket != *ticket);
             let restart = self.flows.get(&flow).and_then(|entry| entry.restart).filter(is_open);
+            let mut instances = Vec::new();
             // One that has ended is shown a last time, since its supervisor asks how far it got.
-            let ended: Vec<_> = self
-                .instances
-                .of_flow(&flow)
-                .filter(|it| !it.keeper.is_alive())
-                .map(|it| it.keeper.task().id)
-                .collect();
-            let describe = |kept: &Kept| kept.instance.describe(kept.keeper.task().id, kept.generation);
-            let instances = self.instances.of_flow(&flow).map(describe).collect();
-            ended
-                .iter()
-                .filter_map(|keeper| self.instances.0.remove(keeper))
-                .for_each(|it| it.instance.fence());
+            self.instances.entry(flow.clone()).or_default().retain(|kept| {
+                let is_alive = kept.keeper.is_alive();
+                instances.push(kept.instance.describe(kept.keeper.task().id, kept.generation));
+                if !is_alive {
+                    kept.instance.fence();
+                }
+                is_alive
+            });
             self.flows.insert(flow, Entry { supervisor: supervisor.clone(), report, restart });
             Observed { instances, restart }
         };
@@ -124,8 +138,7 @@ impl Supervision {
     fn check_free(&self, flow: &FullName, supervisor: Task) -> Result<(), Error> {
         let known = self.flows.get(flow).map(|entry| entry.supervisor.task());
         // After a restart of the daemon, only its instances tell of a supervisor.
-        let keeping =
-            self.instances.of_flow(flow).filter(|kept| kept.keeper.is_alive() && !kept.instance.is_fenced());
+        let keeping = self.of_flow(flow).filter(|kept| kept.keeper.is_alive() && !kept.instance.is_fenced());
         match known.into_iter().chain(keeping.map(|kept| kept.supervisor)).find(|&it| it != supervisor) {
             None => Ok(()),
             Some(other) if has_ended(other.id, other.started) => Err(Unavailable.because(format_args!(
@@ -149,13 +162,13 @@ impl Supervision {
 
     /// The order matters: at no moment may both of them commit.
     pub fn promote(&self, flow: &FullName, generation: u64) {
-        let instances = || self.instances.of_flow(flow);
+        let instances = || self.of_flow(flow);
         instances().filter(|kept| kept.generation < generation).for_each(|kept| kept.instance.fence());
         instances().filter(|kept| kept.generation == generation).for_each(|kept| kept.instance.promote());
     }
 
     pub fn fence(&self, flow: &FullName, generation: u64) {
-        let instances = self.instances.of_flow(flow).filter(|kept| kept.generation == generation);
+        let instances = self.of_flow(flow).filter(|kept| kept.generation == generation);
         instances.for_each(|kept| kept.instance.fence());
     }
 

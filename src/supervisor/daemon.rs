@@ -39,18 +39,27 @@ impl Daemon {
 
     /// For a request that is safe to repeat.
     pub fn call<M: Method + Send + 'static>(&mut self, request: M) -> Result<M::Output, Failure> {
+        self.call_patiently(request, |kind| kind == ErrorKind::Unavailable)
+    }
+
+    /// As `call`, and a refusal that `may_pass` counts as an outage.
+    pub fn call_patiently<M: Method + Send + 'static>(
+        &mut self,
+        request: M,
+        may_pass: impl Fn(ErrorKind) -> bool,
+    ) -> Result<M::Output, Failure> {
         let client = self.client.take().map_or_else(|| Client::connect_with(self.options.clone()), Ok);
         match client.and_then(|client| self.client.insert(client).call(request)) {
-            Err(error) if error.kind().is_none_or(|kind| kind == ErrorKind::Unavailable) => {
+            Err(error) if error.kind().is_none_or(may_pass) => {
                 if !std::mem::replace(&mut self.is_away, true) {
-                    say(format_args!("waiting for the daemon: {error}"));
+                    say(format_args!("waiting: {error}"));
                 }
                 (self.client, self.last_away) = (None, Some(Instant::now()));
                 Err(Failure::Away)
             }
             answer => {
                 if std::mem::take(&mut self.is_away) {
-                    say("the daemon answers");
+                    say("going on");
                 }
                 answer.map_err(Failure::Refused)
             }

@@ -95,6 +95,8 @@ impl Flow {
         for instance in self.instances_mut() {
             if let Some(info) = observed.instances.iter().find(|info| info.keeper == instance.keeper()) {
                 has_progressed |= instance.observe(info, interval) && holder == Some(info.keeper);
+            } else if instance.info.is_none() {
+                instance.silence += interval;
             }
         }
         if has_progressed {
@@ -200,10 +202,13 @@ impl Flow {
     fn judge_hang(&mut self, daemon: &mut Daemon) {
         let (Some(limit), Some(holder)) = (self.plan.policy.hang_after, &mut self.holder) else { return };
         let is_working = holder.exit().is_none() && !holder.is_asked;
-        let Some(generation) = holder.generation().filter(|_| is_working && holder.silence >= limit) else {
+        if !is_working || holder.silence < limit {
             return;
-        };
-        if daemon.call(FlowFence { flow: self.plan.flow.clone(), generation }).is_ok() {
+        }
+        let fence =
+            holder.generation().map(|generation| FlowFence { flow: self.plan.flow.clone(), generation });
+        // A refusal only says that the daemon could not store what it has done.
+        if !fence.is_some_and(|fence| matches!(daemon.call(fence), Err(Failure::Away))) {
             holder.has_hung = true;
             holder.kill();
             let hint = if holder.is_seen { "" } else { "; it has never spoken to this supervisor's daemon" };
@@ -236,9 +241,9 @@ impl Flow {
             }
             return;
         }
-        let is_clear = self.standbys.is_empty()
-            && self.successor.is_none()
-            && self.leavers.iter().all(Instance::is_over);
+        // A new process would be ready as soon as one that has not even registered.
+        self.dismiss_standbys();
+        let is_clear = self.successor.is_none() && self.leavers.iter().all(Instance::is_over);
         if is_clear && self.start_due <= Instant::now() {
             match Instance::start(&self.plan, Start::Holder, launcher) {
                 Ok(holder) => self.seat(holder),
@@ -292,6 +297,11 @@ impl Flow {
             self.standby_due = pause.ok().map(|pause| Instant::now() + pause);
             self.leavers.push(standby);
         }
+    }
+
+    fn dismiss_standbys(&mut self) {
+        self.standbys.iter_mut().for_each(Instance::kill);
+        self.leavers.append(&mut self.standbys);
     }
 
     fn conclude(&mut self, state: FlowState) {
@@ -366,8 +376,7 @@ impl Flow {
         let Successor { ticket, plan, instance } = self.successor.take().expect("it has just been promoted");
         self.say(format_args!("has passed to generation {}", instance.generation().unwrap_or_default()));
         // They run the old code.
-        self.standbys.iter_mut().for_each(Instance::kill);
-        self.leavers.append(&mut self.standbys);
+        self.dismiss_standbys();
         self.adopt(plan);
         self.seat(instance);
         self.answer(ticket, None);

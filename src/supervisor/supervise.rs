@@ -9,7 +9,7 @@ use client::Options;
 use crossbeam::channel::{Sender, bounded};
 use kernel_iface::children::on_stop_signals;
 use nix::sys::signal::Signal;
-use protocol::{FlowState, FlowSupervise, Text};
+use protocol::{ErrorKind, FlowState, FlowSupervise, Text};
 use signal_hook::low_level::emulate_default_handler;
 
 use crate::daemon::{Daemon, Failure};
@@ -61,8 +61,11 @@ impl Supervisor<'_> {
                 has_orphans = !launcher.orphans.kill(is_keeper);
             }
             let interval = std::mem::replace(&mut reported, Instant::now()).elapsed().min(INTERVAL_MAX);
-            match daemon.call(FlowSupervise { flows: flows.iter().map(|flow| flow.report.clone()).collect() })
-            {
+            // Flows that run are ended only for another supervisor.
+            let has_begun = flows.iter().any(|flow| flow.state() != FlowState::Waiting);
+            let may_pass = |kind| kind == ErrorKind::Unavailable || (has_begun && kind != ErrorKind::Held);
+            let before: Vec<_> = flows.iter().map(|flow| flow.report.clone()).collect();
+            match daemon.call_patiently(FlowSupervise { flows: before.clone() }, may_pass) {
                 Ok(seen) => {
                     flows.iter_mut().zip(&seen.flows).for_each(|(flow, it)| flow.observe(it, interval))
                 }
@@ -76,12 +79,12 @@ impl Supervisor<'_> {
             } else if !daemon.is_away() {
                 release_due(&mut flows);
             }
-            let before: Vec<_> = flows.iter().map(|flow| flow.report.clone()).collect();
             flows.iter_mut().for_each(|flow| flow.step(&mut daemon, &launcher, self.reread));
             if flows.iter().all(Flow::has_ended) {
                 break;
             }
-            if flows.iter().map(|flow| &flow.report).eq(&before) {
+            // A change of state is reported, and acted on by the flows that wait for it, at once.
+            if flows.iter().map(Flow::state).eq(before.iter().map(|report| report.state)) {
                 let is_quick = !daemon.is_away() && (has_orphans || flows.iter().any(Flow::is_changing));
                 _ = woken.recv_timeout(if is_quick { QUICK_TICK } else { TICK });
             }

@@ -142,10 +142,18 @@ def main(package, *tests):
         print("skipped: the guest is x86-64, and this machine's package is not")
         return 0
     CACHE.mkdir(parents=True, exist_ok=True)
-    guest = unpack(f"debian-{hashlib.sha256(GUEST_PACKAGES.encode()).hexdigest()[:8]}", guest_packages, prepare_guest)
+    guest = unpack(
+        f"debian-{hashlib.sha256(GUEST_PACKAGES.encode()).hexdigest()[:8]}", guest_packages, prepare_guest
+    )
     with tempfile.TemporaryDirectory(dir=CACHE) as work:
         disk = make_disk(guest, Path(work), package, tests)
-        command = ["timeout", "--foreground", "600", *qemu(), *machine(next(guest.glob("boot/vmlinuz-*")), disk)]
+        command = [
+            "timeout",
+            "--foreground",
+            "600",
+            *qemu(),
+            *machine(next(guest.glob("boot/vmlinuz-*")), disk),
+        ]
         while (verdict := boot(command)) == REBOOTING:
             pass
     return 0 if verdict == PASSED else 1

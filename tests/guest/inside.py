@@ -67,7 +67,7 @@ print(f"generation {role['generation']} has attempt {job['attempt']}")
 call("commit.propose", fence=role["fence"], op=str(role["generation"]), writes=[{"key": "starts", "add": 1}])
 signal.pause()
 """
-ODD_FLOWS_FILE = Path("/home/alice/50% \"of\" it's $HOME\\ \u00e9/flows.toml")
+ODD_FLOWS_FILE = Path('/home/alice/50% "of" it\'s $HOME\\ \u00e9/flows.toml')
 # The test that goes on after a reboot.
 NEXT_TEST = Path("/test/next")
 
@@ -385,7 +385,17 @@ def test_exclusivity_holds():
 
 def test_a_standby_enters_the_partition_with_its_children():
     script = "(echo; exec sleep 1000) & smpdc get d >/dev/null; wait"
-    command = [*as_user(ALICE), "smpdc", "run", "--flow=heir", "--exclusive", "--standby=1", "sh", "-c", script]
+    command = [
+        *as_user(ALICE),
+        "smpdc",
+        "run",
+        "--flow=heir",
+        "--exclusive",
+        "--standby=1",
+        "sh",
+        "-c",
+        script,
+    ]
     call("domain.create", by=ALICE, domain="d")
     with started(*command) as (supervisor, _):
         supervisor.stdout.readline()
@@ -395,7 +405,9 @@ def test_a_standby_enters_the_partition_with_its_children():
         heir = flows()["heir"]
         assert (heir["cpus"], heir["enforcement"]) == (first["cpus"], "partition")
         child = int(Path(f"/proc/{heir['pid']}/task/{heir['pid']}/children").read_text().split()[0])
-        assert cgroup_of(child) == cgroup_of(heir["pid"]) and os.sched_getaffinity(child) == set(first["cpus"])
+        assert cgroup_of(child) == cgroup_of(heir["pid"]) and os.sched_getaffinity(child) == set(
+            first["cpus"]
+        )
         supervisor.terminate()
     eventually(lambda: not partitions())
 

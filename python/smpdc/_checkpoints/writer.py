@@ -303,7 +303,11 @@ class Writer:
                 return series
             with suppress(Compacted):
                 await self._session.ask(
-                    "state.watch", prefix=self._prefix, after_index=series.index, wait_ms=wait_ms
+                    "state.watch",
+                    prefix=self._prefix,
+                    after_index=series.index,
+                    wait_ms=wait_ms,
+                    background=True,
                 )
 
     async def _leased(self, sizes: dict[str, int]) -> dict[str, Buffer]:

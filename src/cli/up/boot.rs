@@ -11,7 +11,7 @@ use nix::unistd::{User, geteuid};
 
 use crate::output;
 
-pub fn install(file: &Path, daemon_variables: &[(&str, PathBuf)]) -> Result<()> {
+pub fn install(file: &Path, daemon_variables: &[(&str, PathBuf)], starts_now: bool) -> Result<()> {
     let (folder, name) = (units_folder()?, unit_name(file));
     // The caller's path says which `python` the file means.
     let path = env::var_os("PATH").map(|path| ("PATH", PathBuf::from(path)));
@@ -48,11 +48,15 @@ WantedBy=default.target
         })?;
     }
     systemctl(&["daemon-reload"])?;
-    systemctl(&["enable", "--now", &name])?;
+    systemctl(&["enable", &name])?;
     // Nothing else flushes the unit and its link, and a crash is when they are wanted.
     nix::unistd::syncfs(fs::File::open(&folder)?)?;
+    if starts_now {
+        systemctl(&["start", &name])?;
+    }
+    let now = if starts_now { "run now" } else { "go on under their present supervisor" };
     output::print(format_args!(
-        "the flows run now and after every boot; `journalctl --user -u {name}` shows their output"
+        "the flows {now}, and start at every boot; `journalctl --user -u {name}` shows their output"
     ))
 }
 

@@ -7,6 +7,8 @@ use std::path::{self, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
+use nix::unistd::geteuid;
+use protocol::FlowList;
 use supervisor::{Plan, Supervisor};
 
 use crate::global::Global;
@@ -42,11 +44,14 @@ pub fn run(args: Args, global: &Global) -> Result<()> {
     if args.check {
         return plans.iter().try_for_each(|plan| output::print(describe(plan)));
     }
+    if args.at_boot {
+        let (listed, own) = (global.creating_client()?.call(FlowList {})?, geteuid().as_raw());
+        let is_running =
+            |plan: &Plan| listed.supervised.iter().any(|it| (it.uid, &it.report.flow) == (own, &plan.flow));
+        return boot::install(&path, &daemon_variables, !plans.iter().any(is_running));
+    }
     if !args.wait {
         global.creating_client()?;
-    }
-    if args.at_boot {
-        return boot::install(&path, &daemon_variables);
     }
     let reread = |old: &Plan| {
         let plan = read()?.into_iter().find(|plan| plan.flow == old.flow);

@@ -107,7 +107,10 @@ impl Connection {
             _ => false,
         };
         let goes_on = self.is_standing_by && !is_still_held();
-        self.is_standing_by &= !goes_on;
+        if goes_on {
+            self.is_standing_by = false;
+            self.membership.iter().for_each(Membership::resumed);
+        }
         goes_on || self.is_fenced()
     }
 

@@ -17,7 +17,7 @@ use protocol::{Reply, Request};
 pub struct Instance {
     is_standby: AtomicBool,
     is_fenced: AtomicBool,
-    /// Whether the flow's program takes a role. All its instances share this.
+    /// Whether the flow's holder has taken a role. All its instances share this.
     takes_role: Arc<AtomicBool>,
     is_ready: AtomicBool,
     is_seen: AtomicBool,
@@ -41,13 +41,17 @@ enum Purpose {
 
 impl Instance {
     pub fn new(is_standby: bool, sibling: Option<&Instance>) -> Self {
-        let takes_role = sibling.map(|it| it.takes_role.clone()).unwrap_or_default();
+        let takes_role: Arc<AtomicBool> = sibling.map(|it| it.takes_role.clone()).unwrap_or_default();
+        takes_role.fetch_and(is_standby, Relaxed);
         Self { is_standby: is_standby.into(), takes_role, ..Self::default() }
     }
 
     /// Its connections act on this when their shards next hear that the flows have changed.
     pub fn promote(&self) {
-        self.is_standby.store(false, SeqCst);
+        if self.is_standby.load(SeqCst) {
+            self.takes_role.store(false, Relaxed);
+            self.is_standby.store(false, SeqCst);
+        }
     }
 
     /// No request of its is started from now on.
@@ -72,17 +76,6 @@ impl Instance {
             blocked: awaits(Purpose::Prompt),
         }
     }
-
-    /// A standby stops where it would take its role. If the program takes none, nothing says where its work begins,
-    /// so it stops before it can read what the holder is still changing.
-    fn holds_back(&self, request: &Request) -> bool {
-        self.is_standby.load(SeqCst)
-            && match request {
-                Request::Domain(DomainRequest::OwnerAcquire(params)) if params.role.is_some() => true,
-                Request::Daemon(request) => matches!(request, DaemonRequest::FlowRegister(_)),
-                Request::Domain(_) | Request::Across(_) => !self.takes_role.load(Relaxed),
-            }
-    }
 }
 
 /// One connection's part in an instance.
@@ -99,10 +92,28 @@ impl Membership {
     }
 
     /// Whether the request must wait until the instance is promoted.
+    ///
+    /// A standby stops where it would take its role. If the program takes none, nothing says where its work begins,
+    /// so it stops before it can read what the holder is still changing.
     pub fn holds_back(&self, request: &Request) -> bool {
-        let is_held_back = self.instance.holds_back(request);
-        self.instance.is_ready.fetch_or(is_held_back, Relaxed);
+        let Instance { takes_role, is_ready, .. } = &*self.instance;
+        let is_for_role =
+            matches!(request, Request::Domain(DomainRequest::OwnerAcquire(it)) if it.role.is_some());
+        if !self.is_standby() {
+            takes_role.fetch_or(is_for_role, Relaxed);
+            return false;
+        }
+        let is_held_back = match request {
+            Request::Daemon(request) => matches!(request, DaemonRequest::FlowRegister(_)),
+            Request::Domain(_) | Request::Across(_) => is_for_role || !takes_role.load(Relaxed),
+        };
+        is_ready.fetch_or(is_held_back, Relaxed);
         is_held_back
+    }
+
+    /// A request that was held back goes on after all.
+    pub fn resumed(&self) {
+        self.instance.is_ready.store(false, Relaxed);
     }
 
     pub fn is_standby(&self) -> bool {
@@ -112,15 +123,11 @@ impl Membership {
     pub fn asked(&mut self, id: &Id, request: Option<&Request>) {
         use DomainRequest as R;
         let instance = &self.instance;
-        match request {
-            Some(Request::Daemon(DaemonRequest::FlowProgress(_)) | Request::Domain(R::EffectSettle(_))) => {
-                instance.progress.fetch_add(1, Relaxed);
-                instance.has_work.store(false, Relaxed);
-            }
-            Some(Request::Domain(R::OwnerAcquire(params))) if params.role.is_some() && !self.is_standby() => {
-                instance.takes_role.store(true, Relaxed);
-            }
-            _ => {}
+        if let Some(Request::Daemon(DaemonRequest::FlowProgress(_)) | Request::Domain(R::EffectSettle(_))) =
+            request
+        {
+            instance.progress.fetch_add(1, Relaxed);
+            instance.has_work.store(false, Relaxed);
         }
         let purpose = request.map_or(Purpose::Prompt, purpose_of);
         if purpose == Purpose::Prompt || self.waits.try_insert(id.clone(), purpose).is_err() {
@@ -177,7 +184,12 @@ impl Drop for Membership {
 
 fn purpose_of(request: &Request) -> Purpose {
     use DomainRequest as R;
-    let Request::Domain(request) = request else { return Purpose::Prompt };
+    let request = match request {
+        Request::Domain(request) => request,
+        // A kernel that never ends is a hang.
+        Request::Daemon(DaemonRequest::BufferStatus(_)) => return Purpose::Background,
+        _ => return Purpose::Prompt,
+    };
     let (purpose, wait_ms) = match request {
         R::StateWatch(params) if params.background => (Purpose::Background, params.wait_ms),
         R::EffectClaim(params) => (Purpose::Claim, params.wait_ms),
