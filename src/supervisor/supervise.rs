@@ -89,7 +89,9 @@ impl Supervisor<'_> {
                 _ = woken.recv_timeout(if is_quick { QUICK_TICK } else { TICK });
             }
         }
-        stop.get().into_iter().for_each(|&signal| die_of(signal));
+        if let Some(&signal) = stop.get() {
+            die_of(signal);
+        }
         let failed = flows.into_iter().filter(|flow| flow.state() == FlowState::Failed);
         let failed = failed.map(|flow| (flow.plan.flow, flow.last_exit)).collect();
         refusal.map_or(Ok(Outcome { failed }), |error| Err(error.into()))
