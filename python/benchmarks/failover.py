@@ -39,7 +39,8 @@ def bench_failover(directory: str) -> None:
 
 
 def _kill_holders(d: smpdc.Domain) -> list[float]:
-    holders, times = d.watch("pid"), []
+    holders = d.watch("pid")
+    times: list[float] = []
     pid = next(holders).value
     for _ in range(KILLS):
         while not (it := d.call("flow.list")["supervised"][0]["report"]).get("standbys") or it.get(

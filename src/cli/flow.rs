@@ -123,7 +123,7 @@ fn table(flows: &[FlowInfo], supervised: &[Supervised]) -> String {
     let mut rows = BTreeMap::<_, (Option<&FlowInfo>, Option<&FlowReport>)>::new();
     flows.iter().for_each(|it| rows.entry((&it.flow, it.uid)).or_default().0 = Some(it));
     supervised.iter().for_each(|it| rows.entry((&it.report.flow, it.uid)).or_default().1 = Some(&it.report));
-    let row = |((name, uid), (flow, report)): ((&Text, u32), (Option<&FlowInfo>, Option<&FlowReport>))| {
+    let row = |name: &Text, uid, flow: Option<&FlowInfo>, report: Option<&FlowReport>| {
         let held = |cell: fn(&FlowInfo) -> String| flow.map_or("-".into(), cell);
         let reported = |cell: fn(&FlowReport) -> Option<String>| report.and_then(cell).unwrap_or("-".into());
         [
@@ -161,7 +161,10 @@ fn table(flows: &[FlowInfo], supervised: &[Supervised]) -> String {
         "LAST EXIT",
         "LAST PROGRESS",
     ];
-    output::aligned(headings, rows.into_iter().map(row))
+    output::aligned(
+        headings,
+        rows.into_iter().map(|((name, uid), (flow, report))| row(name, uid, flow, report)),
+    )
 }
 
 /// For `top`, which has little room.
