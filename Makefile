@@ -23,9 +23,10 @@ PROFILE := release
 PROGRAM = target/$(PROFILE:dev=debug)/smpdc
 WHEEL_TOOLS := 'auditwheel==6.*' 'maturin[patchelf]>=1.17,<2' wheel
 
+# These need idle cores: their clients give up a shortcut, or the daemon, when they are kept waiting.
+ALONE_TESTS := bench::large_domains copies::steps_that_read handovers::a_cycle_spends handovers::a_stopped_executor
+
 VENV := target/venv
-# The tests and examples run on the installed package.
-TEST_PYTHON := SMPDC_BIN=$(CURDIR)/target/debug/smpdc $(VENV)/bin/pytest python/tests
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 export PATH := $(HOME)/.cargo/bin:$(PATH):$(CURDIR)/target/peers
 
@@ -34,7 +35,7 @@ define install_packages
 $(SUDO) apt-get update -q && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends $(1)
 endef
 
-.PHONY: demo example-cards build wheel deb test test-python test-frameworks test-guest test-install lint evidence fuzz bench bench-footprint bench-python bench-slow-disk setup peers setup-etcd setup-peer setup-postgres setup-tests
+.PHONY: demo example-cards build wheel deb test build-tests test-alone test-rust test-python test-frameworks test-guest test-install lint evidence fuzz bench bench-footprint bench-python bench-slow-disk setup peers setup-etcd setup-peer setup-postgres setup-tests
 .NOTPARALLEL:
 
 demo: setup
@@ -61,13 +62,21 @@ wheel: build
 deb: build
 	packaging/build-deb $(PROGRAM) target/deb
 
-test: lint peers
-	cargo test --workspace --locked
-	$(TEST_PYTHON)
+test: lint test-alone test-rust test-python
 
-test-python: setup-tests setup-etcd
-	cargo build --locked --bins --example conformance
-	$(TEST_PYTHON)
+# The programs too. `cargo build` would compile much of them again, with other features.
+build-tests: setup
+	cargo test --workspace --locked --no-run
+
+test-alone: build-tests
+	cargo test --workspace --locked --test daemon -- --test-threads 1 $(ALONE_TESTS)
+
+test-rust: build-tests setup-tests peers
+	cargo test --workspace --locked -- $(addprefix --skip ,$(ALONE_TESTS))
+
+# The tests and examples run on the installed package.
+test-python: build-tests setup-tests setup-etcd
+	SMPDC_BIN=$(CURDIR)/target/debug/smpdc $(VENV)/bin/pytest python/tests
 
 # A current torch and an S3 server come from conda-forge, so this needs micromamba.
 test-frameworks: setup
@@ -77,11 +86,10 @@ test-frameworks: setup
 	PATH=$(CURDIR)/target/frameworks/bin:$$PATH SMPDC_BIN=$(CURDIR)/target/debug/smpdc \
 	  pytest python/frameworks
 
-# The debug binary, which `test` has built already, in a QEMU guest with two NUMA nodes and systemd.
-test-guest: setup
+# The debug binary in a QEMU guest with two NUMA nodes and systemd.
+test-guest: build-tests
 	$(call install_packages,$(GUEST_PACKAGES))
 	@test -d target/guest/debian || $(SUDO) apt-get update -q
-	cargo build --locked
 	python3 -B tests/guest/boot.py "$$(packaging/build-deb target/debug/smpdc target/guest)"
 
 # It compiles the last commit twice more, and makes a bare Debian under target/install, which takes root.
