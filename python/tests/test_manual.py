@@ -128,6 +128,10 @@ def test_the_guides_training_resumes_with_the_same_losses(terminal, ranks):
     assert losses() == {each for each in unbroken if each[0] > 23}
 
 
+def test_the_tutorial_prints_what_it_shows(terminal):
+    terminal.follow("docs/tutorial.md")
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
 def test_no_block_goes_unrun(page):
     assert (ROOT / page).read_text().count("```") == 2 * len(blocks(page))
@@ -141,3 +145,41 @@ def test_no_block_goes_unrun(page):
                 assert re.search(pattern, (ROOT / file).read_text(), re.MULTILINE), command
         else:
             assert language == "console" and text.startswith("$ "), text
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    pages = [
+        page
+        for pattern in ("*.md", "docs/*.md", "tests/**/*.md", "examples/**/*.md")
+        for page in ROOT.glob(pattern)
+    ]
+    linked, broken = set(), []
+    for page in pages:
+        for link in re.findall(r"\]\((?!https?:)([^)]*)\)", BLOCK.sub("", page.read_text())):
+            path, _, anchor = link.partition("#")
+            target = (page.parent / path).resolve() if path else page
+            linked.add(target)
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.relative_to(ROOT)}: {link}")
+    assert not broken, "\n".join(broken)
+    assert linked >= set(ROOT.glob("docs/*.md"))
+
+
+def test_every_page_that_the_source_names_exists():
+    patterns = (
+        "src/**/*.rs",
+        "tests/**/*.rs",
+        "fuzz/src/**/*.rs",
+        "python/smpdc/**/*.py",
+        "systemd/*",
+        "examples/*.*",
+    )
+    sources = [source.read_text() for pattern in patterns for source in ROOT.glob(pattern)]
+    named = {name for text in sources for name in re.findall(r"\b([a-z]+\.md)\b", text)}
+    assert named and named <= {page.name for page in ROOT.glob("docs/*.md")}
