@@ -39,6 +39,11 @@ def files(page):
     return {named[1]: text for _, text in blocks(page) if (named := FILE_NAME.match(text))}
 
 
+def in_order(text):
+    """The command's own messages go last, since they race with the output of its flows."""
+    return "".join(sorted(text.splitlines(keepends=True), key=lambda line: line.startswith("smpdc: ")))
+
+
 class Terminal:
     """An empty folder, in which `python` and `smpdc` are those under test."""
 
@@ -74,8 +79,8 @@ class Terminal:
             elif language == "console":
                 for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.MULTILINE):
                     printed = self.run(command, kill_when if shown.endswith("Killed\n") else None)
-                    pattern = ".*".join(map(re.escape, shown.split("…")))
-                    assert re.fullmatch(pattern, printed), f"$ {command}\n{printed}"
+                    pattern = ".*".join(map(re.escape, in_order(shown).split("…")))
+                    assert re.fullmatch(pattern, in_order(printed)), f"$ {command}\n{printed}"
 
 
 @pytest.fixture
