@@ -21,11 +21,12 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 FILE_NAME = re.compile(r"# (\w+\.(?:py|toml))\n")
 
 
+TEST_PARTS = re.search(r"^test: (.+)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1].split()
 # What runs each command of an `sh` block: CI, or `make test-install`.
 SET_UP = {
-    "make test": (".ci/run", r"^make test\b(?!-)"),
-    "make demo": ("Makefile", r"^test-install:.* demo\b"),
-    "pip install smpdc-*.whl": ("tests/install/run", r"pip install .*/smpdc-\*\.whl"),
+    "make test": (".ci/run", [rf"\$make {part}\b" for part in TEST_PARTS]),
+    "make demo": ("Makefile", [r"^test-install:.* demo\b"]),
+    "pip install smpdc-*.whl": ("tests/install/run", [r"pip install .*/smpdc-\*\.whl"]),
 }
 # Files that no `python NAME` in a console block runs. The training script has a test of its own.
 RUN_BY = {"flows.toml": "smpdc up", "train.py": ""}
@@ -146,8 +147,9 @@ def test_no_block_goes_unrun(page):
             assert RUN_BY.get(named[1], f"python {named[1]}\n") in consoles, named[1]
         elif language == "sh":
             for command in re.findall(r"^(.*?)(?: +#.*)?\n", text, re.MULTILINE):
-                file, pattern = SET_UP[command]
-                assert re.search(pattern, (ROOT / file).read_text(), re.MULTILINE), command
+                file, patterns = SET_UP[command]
+                script = (ROOT / file).read_text()
+                assert all(re.search(each, script, re.MULTILINE) for each in patterns), command
         else:
             assert language == "console" and text.startswith("$ "), text
 
