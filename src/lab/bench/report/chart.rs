@@ -166,6 +166,7 @@ fn rounded(number: f64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::bench::report::figures::Findings;
 
     #[test]
     fn numbers_and_axes_are_round() {
@@ -188,7 +189,7 @@ mod tests {
                 }))
             };
             let rows = subjects.into_iter().zip(rates).map(row).collect::<Result<_, _>>().unwrap();
-            let findings = super::super::Findings::of(rows, Vec::new());
+            let findings = Findings::of(rows, Vec::new());
             let suite = SuiteReport { suite: "commit", about: "", unit: "", seconds_per_turn: 1.0, findings };
             Chart::against_peers(&suite, "1x1").unwrap().finding
         };
