@@ -62,7 +62,8 @@ wheel: build
 deb: build
 	packaging/build-deb $(PROGRAM) target/deb
 
-test: lint test-alone test-rust test-python
+test: setup
+	tests/run $(ALSO)
 
 # The programs too. `cargo build` would compile much of them again, with other features.
 build-tests: setup
@@ -89,7 +90,7 @@ test-frameworks: setup
 # The debug binary in a QEMU guest with two NUMA nodes and systemd.
 test-guest: build-tests
 	$(call install_packages,$(GUEST_PACKAGES))
-	@test -d target/guest/debian || $(SUDO) apt-get update -q
+	@test -d target/guest/debian-* || $(SUDO) apt-get update -q
 	python3 -B tests/guest/boot.py "$$(packaging/build-deb target/debug/smpdc target/guest)"
 
 # It compiles the last commit twice more, and makes a bare Debian under target/install, which takes root.

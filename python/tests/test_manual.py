@@ -21,10 +21,9 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 FILE_NAME = re.compile(r"# (\w+\.(?:py|toml))\n")
 
 
-TEST_PARTS = re.search(r"^test: (.+)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1].split()
 # What runs each command of an `sh` block: CI, or `make test-install`.
 SET_UP = {
-    "make test": (".ci/run", [rf"\$make {part}\b" for part in TEST_PARTS]),
+    "make test": (".ci/run", [r"^make test\b"]),
     "make demo": ("Makefile", [r"^test-install:.* demo\b"]),
     "pip install smpdc-*.whl": ("tests/install/run", [r"pip install .*/smpdc-\*\.whl"]),
 }

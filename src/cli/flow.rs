@@ -7,7 +7,6 @@ use std::time::{Duration, UNIX_EPOCH};
 use anyhow::bail;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use client::{Client, FlowInfo, Prefer, Text};
-use protocol::names::check_spelling;
 use protocol::{ErrorKind, FlowMove, FlowReport, FlowRestart, Restarted, Supervised};
 use topology::{CpuList, parse_cpu_list};
 
@@ -47,7 +46,7 @@ enum Action {
 #[derive(clap::Args)]
 pub struct Whereabouts {
     /// Be close to this flow
-    #[arg(long, value_name = "FLOW", value_parser = flow_name)]
+    #[arg(long, value_name = "FLOW")]
     pub near: Option<Text>,
     /// Be close to the GPU with this UUID or PCI address
     #[arg(long)]
@@ -55,10 +54,6 @@ pub struct Whereabouts {
     /// Which cores go first where they differ
     #[arg(long, value_name = "KIND", value_parser = PossibleValuesParser::new(["fast", "efficient"]).map(prefer))]
     pub prefer: Option<Prefer>,
-}
-
-fn flow_name(text: &str) -> Result<Text, String> {
-    check_spelling("a flow's name", text).map(|()| text.into()).map_err(|error| error.message)
 }
 
 fn prefer(word: String) -> Prefer {

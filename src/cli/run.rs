@@ -14,7 +14,7 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use client::openmp;
 use kernel_iface::cpu_mask::{bind_memory, prefer_memory};
 use nix::errno::Errno;
-use protocol::{CardTexts, FlowRegister, Start};
+use protocol::{CardTexts, FlowRegister, Start, Validate};
 use supervisor::{Exit, Plan, Policy, Restart, START_VARIABLE, Supervisor};
 
 use crate::card::files::Files;
@@ -28,7 +28,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     flow: String,
     /// Physical cores, each with all of its hardware threads [default: 1, or the cards' `num_threads`]
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    #[arg(long, value_name = "N")]
     cores: Option<usize>,
     /// Keep every other flow off these cores
     #[arg(long)]
@@ -85,6 +85,16 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 }
 
 impl Args {
+    /// Without the cards.
+    pub fn request(&self) -> FlowRegister {
+        let Args {
+            cores, exclusive, takeover, whereabouts: Whereabouts { ref near, ref gpu, prefer }, ..
+        } = *self;
+        let (flow, near, gpu, prefer) =
+            (self.flow.as_str().into(), near.clone(), gpu.clone(), prefer.unwrap_or_default());
+        FlowRegister { flow, cores, exclusive, near, gpu, prefer, takeover, ..FlowRegister::default() }
+    }
+
     /// `arguments` are those that `self` was parsed from.
     pub fn plan(&self, arguments: Vec<OsString>) -> Plan {
         let Supervision { restart, hang_after, standby, stop_timeout } = self.supervision;
@@ -122,7 +132,7 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<()> {
 
 /// Ends as the command last did.
 fn supervise(args: &Args, global: &Global) -> anyhow::Result<()> {
-    protocol::names::check_spelling("a flow's name", &args.flow)?;
+    args.request().validate().map_err(|error| anyhow::anyhow!(error.message))?;
     global.creating_client()?;
     let (plans, daemon) = (vec![args.plan(env::args_os().skip(1).collect())], global.client_options()?);
     let outcome = Supervisor { plans, daemon, prefixes: false, reread: &|plan| Ok(plan.clone()) }.run()?;
@@ -130,13 +140,10 @@ fn supervise(args: &Args, global: &Global) -> anyhow::Result<()> {
 }
 
 fn become_command(args: Args, supervised: Option<Start>, global: &Global) -> anyhow::Result<()> {
-    let Args { exclusive, takeover, whereabouts: Whereabouts { near, gpu, prefer }, .. } = args;
-    let (flow, cores, prefer) = (args.flow.as_str().into(), args.cores, prefer.unwrap_or_default());
     let cards =
         (args.files != Files::default()).then(|| texts_of(&args.files, &args.command[0])).transpose()?;
-    let is_gpu_chosen = gpu.is_some();
-    let request =
-        FlowRegister { flow, cores, exclusive, near, gpu, prefer, tid: None, takeover, cards, supervised };
+    let (request, is_gpu_chosen) =
+        (FlowRegister { cards, supervised, ..args.request() }, args.whereabouts.gpu.is_some());
     let flow = global.creating_client()?.call(request).map_err(openmp::explain)?;
     if flow.shared {
         eprintln!("smpdc: too few cores are free, so flow {} shares some with other flows", flow.flow);

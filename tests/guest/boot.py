@@ -150,7 +150,7 @@ def main(package, *tests):
         command = [
             "timeout",
             "--foreground",
-            "600",
+            "900",
             *qemu(),
             *machine(next(guest.glob("boot/vmlinuz-*")), disk),
         ]

@@ -19,6 +19,7 @@ _POLL_SECONDS_MAX = 1.0
 # A signal handler may be keeping the reader from its turn.
 _FOLLOW_SECONDS_MAX = 0.1
 _SPIN_SECONDS = 0.0005
+_BUSY_SECONDS_MAX = 0.25
 _SEND_FLAGS = int(socket.MSG_NOSIGNAL)
 
 
@@ -53,6 +54,7 @@ class ThreadLink(Link):
         # Its thread, and a token of its turn.
         self._reader: tuple[int, object] | None = None
         self._is_quick = True
+        self._core_busy_until = 0.0
         # Each is a held lock on which a thread waits, for one of these replies or for its turn to read.
         self._followers: dict[threading.Lock, tuple[Reply, Reply]] = {}
 
@@ -116,12 +118,15 @@ class ThreadLink(Link):
     def _poll(self, seconds: float) -> bool:
         """Spins before it sleeps, while replies come so soon that waking up would be much of the wait."""
         start, readable = time.monotonic(), self._poller(select.POLLIN)
-        if self._is_quick:
+        if self._is_quick and start >= self._core_busy_until:
             end = start + min(seconds, _SPIN_SECONDS)
             while not self._followers and time.monotonic() < end:
                 if readable.poll(0):
                     return True
                 os.sched_yield()
+            # A yield to a thread that computes gives away a whole time slice, while a sleeper is woken at once.
+            if (lost := time.monotonic() - end) > _SPIN_SECONDS:
+                self._core_busy_until = end + min(_BUSY_SECONDS_MAX, 50 * lost)
         is_ready = self.failure is None and bool(readable.poll(seconds * 1000))
         self._is_quick = time.monotonic() - start < 2 * _SPIN_SECONDS
         return is_ready

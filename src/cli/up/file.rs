@@ -13,6 +13,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::error::ContextKind;
 use clap::{ArgAction, Args, FromArgMatches};
 use itertools::Itertools;
+use protocol::Validate;
 use protocol::limits::check_name;
 use serde::Deserialize;
 use supervisor::{INSTANCES_MAX, Plan};
@@ -175,12 +176,11 @@ fn options_for(key: &str, value: &Value) -> Result<Vec<String>, String> {
                 error.get(ContextKind::ValidValue).map(ToString::to_string).filter(|it| !it.is_empty());
             let cause =
                 error.source().map(ToString::to_string).or(choices.map(|it| format!("it is one of {it}")));
-            format!(
-                "`{key}` cannot be {value:?}{}",
-                cause.map(|cause| format!(": {cause}")).unwrap_or_default()
-            )
+            cause.unwrap_or_else(|| conflict(&error))
         };
-        parse(&["--flow=a", &option, "--", "a"]).map(|_| option.clone()).map_err(explain)
+        let args = parse(&["--flow=a", &option, "--", "_"]).map_err(explain);
+        let checked = args.and_then(|args| args.request().validate().map_err(|error| error.message));
+        checked.map(|()| option).map_err(|cause| format!("`{key}` cannot be {value:?}: {cause}"))
     };
     values.into_iter().map(checked).collect()
 }
