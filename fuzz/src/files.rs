@@ -1,4 +1,4 @@
-//! Bytes as a domain's log or checkpoint. The files are written here from `docs/format.md`, with good checksums
+//! Bytes as a domain's log or checkpoint. The files are written here as `src/store` describes them, with good checksums
 //! around whatever the input says, so that recovery reads all of it. What recovery accepts must then serve.
 
 use std::path::Path;

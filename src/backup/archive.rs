@@ -1,4 +1,23 @@
 //! A backup's bytes: a stream of items with chained checksums, so that it can go through a pipe.
+//!
+//! A backup is `SMPDCbak`, a 32-bit version, and items. Each is a `u32` length, a checksum that the one before seeds,
+//! and MessagePack, as declared here.
+//!
+//! | Item | Holds |
+//! |---|---|
+//! | `head`, first | the time, the highest index and generation in the store, and the names of any replicated domains that an earlier release left out |
+//! | `domain` | its settings and identity, and whether it is replicated; its image, its runs and its blobs follow |
+//! | `image` | a chunk of a checkpoint; an empty one ends the image |
+//! | `epochs`, `decisions` | in a backup of one domain, in place of each run and before the image's end: the run's first block, and each block of decisions |
+//! | `run`, `content` | what a manifest says of a run, and then its file in chunks, up to an empty one |
+//! | `blob`, `content` | a digest, and then the bytes in chunks, up to an empty one |
+//! | `missing` | what could not be saved, in words |
+//! | `end` or `failed`, last | nothing, or the cause |
+//!
+//! A backup of one domain has a hash of the identity in its place, and no fences or partners: whoever knows an identity
+//! can forge frames of that log. Restoring one domain gives it a new identity and keeps its effect seed. It refuses
+//! indexes and generations above both 2^52 and the store's own, and items longer than 4 MiB plus a 32nd of the memory
+//! that is left.
 
 use std::io::{self, Cursor, ErrorKind, Read, Write};
 

@@ -1,4 +1,14 @@
 //! A release's deliverables in one folder, which can be checked with no daemon and no network.
+//!
+//! | Files | Hold |
+//! |---|---|
+//! | `IPC.yaml`, `PC.yaml`, `EnvLock.yaml`, `Override.yaml` | the cards, byte for byte |
+//! | `fingerprint.txt`, `signature.asc`, `signer.pub` | what was signed, the signature, and its key |
+//! | `ValidateReport.json`, `ConsistencyReport.json`, `ScoreReport.json` | the findings of `validate` and `replay` |
+//! | `DiffReport.json`, `ImpactReport.json`, `CHANGELOG.txt` | the changes since `--previous` |
+//! | `SHA256SUMS`, `SHA256SUMS.sig` | the digest of each of those, for `sha256sum -c`; with `--key`, a signature over that |
+//!
+//! The folder appears whole or not at all, and an existing one is never changed.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;

@@ -1,4 +1,16 @@
 //! The fingerprint: SHA-256 of the normalized cards as canonical JSON (RFC 8785).
+//!
+//! It is taken of `{pipeline, params, env, override?}`.
+//!
+//! | Changes nothing | Changes it |
+//! |---|---|
+//! | YAML or JSON, key order, comments, line ends, a BOM, aliases | any other value, `meta.version` included |
+//! | equal quantities: `1` and `1.0`, `1s` and `1000ms`, `2MB` and `2000kB`, `99.9%` and `0.999` | the order of tensors, artifacts and mappings |
+//! | a field's other spelling; `description` and `notes` | an override that is not empty |
+//! | the order of operators, libraries, metrics and constraints | the last digit of a 64-bit seed |
+//!
+//! RFC 8785 rounds integers from 2^53 on, so those are written as `{"$int": "digits"}`, and a key of yours that starts
+//! with `$` gets a second one. Later releases give the same cards the same fingerprint.
 
 use std::io::{self, Read};
 

@@ -2,6 +2,15 @@
 //!
 //! A spelling such as `100_000` is text in YAML 1.2, and is fingerprinted as text. Reading it as a number would change
 //! what signed cards mean, so it is refused.
+//!
+//! | Written | The program gets |
+//! |---|---|
+//! | `100000`, `0x1F`, `!!int 100_000` | an integer |
+//! | `1.0`, `1e-4`, `1e3`, `!!float 3` | a float |
+//! | `true`, `false`, `null` | those |
+//! | `none`, `cuda:0`, `1.2.3`, `30s`, `"007"` | text |
+//! | `100_000`, `1,000`, `0,5`, `007`, `0o17`, `50%`, `10k`, `1/255`, `(1, 2)`, `inf`, `yes`, `off`, `None` | an error |
+//! | `{threshold:0.5}`, with no space; a number with a pasted dash or a no-break space | an error |
 
 use serde_json::Value;
 use values::pasted;

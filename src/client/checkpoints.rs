@@ -1,4 +1,4 @@
-//! The series of checkpoints that Python saves. `docs/format.md` describes their keys.
+//! The series of checkpoints that Python saves. `python/smpdc/_checkpoints/series.py` describes their keys.
 
 use std::collections::BTreeMap;
 

@@ -2,6 +2,15 @@
 //!
 //! The daemon checks each copy that a step has used, so a stale one costs a retry and never a wrong commit. The copies of
 //! the current generation are of one snapshot under the line's own writes, so no step sees a mixture either.
+//!
+//! | A step asks the daemon | Because |
+//! |---|---|
+//! | when no earlier step is in flight, and so always with a window of 1 | only a parent vouches that the daemon has not restarted |
+//! | after a step that took 20 ms or more | a round trip then costs little, and a retry much |
+//! | for a key that had changed when it was last fetched, until it is seen unchanged | its copy would probably be stale |
+//! | for a blob | only a branch that has read a blob keeps it from being freed |
+//! | past 1,024 keys in one step, and after the copies have reached 64 MiB and were dropped | these are the limits |
+//! | in a Python stage, or with `check` | the step before it may be undecided |
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};

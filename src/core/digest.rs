@@ -1,4 +1,17 @@
-//! BLAKE3 digests cut to 128 bits, and the secrets drawn from a seed. `docs/format.md` gives each one's input.
+//! BLAKE3 digests cut to 128 bits, and the secrets drawn from a seed.
+//!
+//! A digest is the first 16 bytes of BLAKE3 over a tag and its parts. Text and bytes have a `u32` length before them,
+//! numbers take 8 bytes, and optional text has a byte, 0 or 1, before it.
+//!
+//! | Digest | Input |
+//! |---|---|
+//! | commit key | `K`, op, namespace, schema, epoch |
+//! | payload | `P`; by key, each write: `p` key value, `d` key, or `a` key amount; by name, each effect: `e` name target value, the policy as a byte (0 `at_least_once`, 1 `query_before_retry`, 2 `manual`), optional order, optional compensates. With a delay or a priority the tag is `f`, and those two and a 0 follow. |
+//! | a payload across domains | `X`; by effect seed, each domain's effect seed and its part's payload digest |
+//! | a value in those | `i` number, `t` text, `b` bytes, or `o` a blob's digest as bytes. JSON counts as this text: space, tab, space, and then itself with no white space and with members sorted by name. |
+//! | a candidate | its payload's; or `S` and each shard as bytes; or `F` for a failure |
+//! | effect seed | `G`, the identity that the domain was created with; for a domain whose settings have no `effect_seed`, the identity itself |
+//! | effect key | `E`, the domain's effect seed, the commit key's digest, name; or for a schedule `T`, the effect seed, target, name, the tick's time |
 
 use std::fmt;
 

@@ -1,4 +1,24 @@
 //! `buffer.*`.
+//!
+//! To run work on a GPU buffer, a client takes these steps, in the GPU's primary context:
+//!
+//! 1. Map `mapped_bytes` of the lease's descriptor. For `host` memory: `mmap`, then `cuMemHostRegister` with
+//!    `DEVICEMAP`, because each process pins for its own DMA. For `device` memory: `cuMemImportFromShareableHandle`,
+//!    `cuMemAddressReserve`, `cuMemMap` and `cuMemSetAccess`.
+//! 2. Call `buffer.launch`, and keep its descriptor open until the work has completed. Closing it, as an exit does,
+//!    abandons the work.
+//! 3. Queue the work on a stream, and then `cuStreamWriteValue64` of `sequence` at `sequence_offset`, with the default
+//!    flags.
+//! 4. Wait with `buffer.status`. The daemon cannot see a fault in your context, so check the stream too.
+//!
+//! The stream writes that number only after the work, so the daemon needs no other sign. It looks every millisecond
+//! while somebody waits. No CUDA event is shared, because the driver keeps a shared one in a file that only its maker
+//! can open.
+//!
+//! Contents are **stale** if the attached branch has failed, or the attached fence has died, by the time the work
+//! completes or a store begins. They are also stale if the launcher left first. `blob.store` refuses them with
+//! `bad_state` until the buffer is attached or launched again. A takeover after the store is caught by the commit's
+//! fence.
 
 use crate::error::{Error, ErrorKind};
 use crate::limits::{Validate, check_duration, check_label, check_size};

@@ -1,4 +1,23 @@
 //! `message.*`.
+//!
+//! # Handing over in memory
+//!
+//! In the Rust client, when a handler calls `send` for another flow of its executor, the message goes to that flow's
+//! thread by channel. The daemon counts it as sent and received at once, so credits, quiescence and a full mailbox work
+//! as they do for any message. It takes the long way if it is a control message, depends on a branch, is sent by
+//! `post`, or would overtake mail that the flow has already.
+//!
+//! While one connection holds all that is left of an event, nobody else can spend its credits. The daemon then gives a
+//! **pass** for up to 64 messages of up to 1 KiB, and `send` waits for nothing. The daemon hears of them in one batch,
+//! and the executor asks for a new pass after 5 ms. So `message.status` may lag, but never reports quiescence early. A
+//! message under a pass can overtake those of other events. If the connection or a flow is lost, the messages of that
+//! last batch count as never sent, and the one before them comes again.
+//!
+//! On the wire, `holding` offers a hand-over, and says how many of the event's messages the sender holds. If the result
+//! has `pass`, the sender's connection now holds the message for its receiver, and that many of the ids after `message`
+//! are a pass. Send with each of them in turn as `passed`. Any other send for the event ends the pass.
+//!
+//! A domain has at most 64 passes at once. Other events hand over with one round trip.
 
 use crate::error::Error;
 use crate::limits::check_size;

@@ -1,4 +1,28 @@
-//! `trace.*`. The fields of an event are those of the paper's appendix C.1; `docs/observability.md` explains each.
+//! `trace.*`. The fields of an event are those of the paper's appendix C.1.
+//!
+//! A request is one event, named after its method and stamped when it is answered. The others are `decided`, `stored`
+//! (a write of the log), `branch_verified`, `branch_ended`, `effect_changed`, `message_delivered` and
+//! `device_completed`. An event leaves out the fields that do not apply.
+//!
+//! | Fields | Hold |
+//! |---|---|
+//! | `trace_id`, `monotonic_trace_sequence`, `event_name` | the trace, the event's number from 1, and its kind |
+//! | `local_timestamp`, `clock_domain_id` | nanoseconds of this host's `CLOCK_MONOTONIC`, which orders nothing across hosts |
+//! | `worker_id`, `flow_id` | the caller's pid; the flow that it names, or its process's only one |
+//! | `physical_core`, `topology_generation` | the shard's CPU; a number that rises when flows change |
+//! | `owner_generation`, `owner_fencing_token_ref` | of a role's current fence, the latter as `role#generation` |
+//! | `delivery_attempt_id` | `connection/id` of a request, or a message's attempt |
+//! | `event_epoch`, `logical_message_id` | a message's event and number |
+//! | `result_key`, `candidate_id`, `correctness_witness_ref` | a round, a candidate's digest, and the round that a commit gives as evidence |
+//! | `speculative_branch_id`, `tentative_dependency_ids`, `snapshot_id` | a branch, its parents and the index that it reads |
+//! | `read_set_digest`, `predicate_set_digest`, `write_set_digest` | of the keys read, the prefixes scanned and the keys written |
+//! | `commit_domain_id`, `durability_class`, `commit_key`, `proposal_digest`, `commit_decision`, `commit_index` | the commit |
+//! | `rejection_class` | a refusal's status or an error's kind; `late` for a candidate, `stale` for a buffer, `disconnected` |
+//! | `outbox_id`, `effect_key`, `effect_status` | an effect |
+//! | `buffer_lease_id`, `gpu_event_id` | a buffer and its launch. The daemon never sees a stream, so there is no `gpu_stream_id`. |
+//! | `wall_time_ns`, `cpu_time_ns` | from arrival to answer, and the shard's work on arrival. Requests for blobs and `commit.list` end when they are allowed. |
+//! | `bytes_moved`, `log_bytes`, `rollback_bytes` | the request, the records, and a wasted branch's writes and effects |
+//! | `fault_injection_id` | what `trace start --fault NAME` last gave; the daemon itself injects nothing |
 
 use serde::{Deserialize, Serialize};
 

@@ -1,4 +1,23 @@
-//! The keys in etcd, and the documents that they hold. `docs/format.md` is the reference.
+//! The keys in etcd, and the documents that they hold.
+//!
+//! | Key, under `replication.prefix` | Holds |
+//! |---|---|
+//! | `catalog/_floors` | an index and a generation above all that deleted domains have used |
+//! | `catalog/_lineage` | the cluster's ID and a raft index, which show a restore, and a floor above all that was used before the last one |
+//! | `catalog/NAME/charter` | name, creator, settings and identity |
+//! | `catalog/NAME/leader` | the host and its random term; the key has the daemon's lease |
+//! | `catalog/NAME/head` | the end of the log, and the highest index and generation; it outlives a deletion until the floors are raised |
+//! | `catalog/NAME/checkpoint` | which image counts, and where the log starts |
+//! | `data/ID/log/OFFSET` | a piece of the log |
+//! | `data/ID/image/COVERS/OFFSET` | a piece of the image of the log up to offset `COVERS` |
+//!
+//! `NAME` is the domain's bare name. Where another user's domain had that place first, it is `UID:NAME`, and its
+//! settings say so in `catalog_entry`. The key `absent` never exists: deleting it is the write that changes nothing.
+//!
+//! A value under `catalog/` is a version byte and a MessagePack map. `ID` is a hash of the domain's identity, and
+//! offsets are 16 hex digits. A piece is a byte (bit 0: it starts a batch; bit 1: it ends one), up to 512 KiB of a
+//! batch or of a checkpoint's chunk, and a checksum that the previous piece's seeds. The next offset is higher by the
+//! byte, the contents and 512.
 
 use protocol::Text;
 use serde::de::DeserializeOwned;

@@ -1,5 +1,12 @@
-//! Finds out that etcd was taken back in time, and then raises the floor in the lineage: every domain below it must
-//! go on as a restored one does. `docs/replication.md` lists the signs.
+//! Finds out that etcd was taken back in time, and then raises the floor in the lineage: every domain below it must go
+//! on as a restored one does.
+//!
+//! Any one of these signs is enough:
+//!
+//! - etcd's raft log is too short for its revisions. `etcdutl snapshot restore` keeps the revisions and starts the log
+//!   again.
+//! - The cluster's ID has changed.
+//! - etcd lacks a change that this daemon has seen. Each daemon notes in its own store how far etcd has come.
 
 use std::time::{Duration, SystemTime};
 

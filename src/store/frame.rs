@@ -1,4 +1,23 @@
 //! A frame is one write to the log: a header and some of a batch, starting on a fresh block.
+//!
+//! A segment is written in full before use. The first has 2 MiB, and each is twice the last up to 8 MiB, or 1 MiB where
+//! the disk has no more. Up to 32 spent ones are kept to be used again. After its first block it holds **frames**. Each
+//! is one write of up to 4 MiB that starts on a fresh 4 KiB block, so acknowledged bytes are never rewritten.
+//!
+//! | Offset | Bytes | Hold |
+//! |---|---|---|
+//! | 0 | 8 | the checksum of the next 56 bytes, with the seed |
+//! | 8 | 8 | its position, segment × 65,536 + block: frames left in a recycled segment do not pass |
+//! | 16 | 8 | the checksum of the previous header |
+//! | 24 | 8 | a random number, new at each start: an abandoned tail does not follow what replaced it |
+//! | 32 | 8 | the position below which all was durable before this write |
+//! | 40 | 8 | the last index of its batch |
+//! | 48 | 8 | the checksum of the payload, with the seed |
+//! | 56 | 4 | the payload's length |
+//! | 60 | 4 | bit 0: it starts a batch; bit 1: it ends one |
+//! | 64 | | the payload, then zeros |
+//!
+//! A batch takes one frame or several, and counts only when whole.
 
 use kernel_iface::aligned::BLOCK_BYTES;
 use serde::{Deserialize, Serialize};

@@ -1,4 +1,18 @@
 //! Rebuilds a domain from its directory, changing nothing there unless it is told that records are void.
+//!
+//! Recovery flushes the segments, drops their cache, restores the checkpoint, reads the index of each run, and follows
+//! the chain of frames from where the manifest says. At the first place that holds no good frame:
+//!
+//! | The manifest's seal is further on | The checkpoint covers later records | A later frame says it was durable | Verdict |
+//! |---|---|---|---|
+//! | yes | | | damaged |
+//! | | yes | | damaged |
+//! | | | yes | damaged |
+//! | no | no | no | the end of the log |
+//!
+//! A clean stop writes the seal. Every domain is checked before any one's leftovers are removed. Records from a tie
+//! that a partner lacks onwards stay in the log, and the manifest lists their indexes as void before the domain is
+//! served.
 
 use std::collections::VecDeque;
 

@@ -1,6 +1,31 @@
 //! The bytes of a run: after the preamble, a block that lists its epochs, blocks of decisions, and its index.
 //!
 //! A block's checksum depends on its place and on no other block, so each can be read alone.
+//!
+//! A checkpoint writes the decisions since the last one to a run, and one new manifest names both. A run never changes.
+//! Its chunks are called **blocks**. Each one's checksum is seeded by the XXH3 of the run's number and the block's
+//! offset, with the domain's seed, so that it can be read alone.
+//!
+//! | Block | Holds |
+//! |---|---|
+//! | the first | the run's epochs, as a sorted MessagePack array of namespaces and numbers |
+//! | each of about 4 KiB | decisions, in the order of their hashes; equal hashes share a block |
+//! | the last, or **index** | a MessagePack array: the range of hashes, the epochs again, the number of decisions in each, each block's first hash and offset, and the filter |
+//!
+//! | A decision's bytes | Hold |
+//! |---|---|
+//! | 40 | the same as in a checkpoint |
+//! | 4 | the position of its epoch among the run's |
+//! | 4, … | a length, and its sums and evidence as a MessagePack array; nothing if it has neither |
+//!
+//! For a key's **hash**, each half of its digest is XORed with that half of the domain's identity. The two are
+//! multiplied, and the halves of the product XORed. A run's range is the hashes that start with some bits. The
+//! **filter** is a Bloom filter of 20 bits a key, in lines of eight 64-bit words. The rest of the hash, as a fraction,
+//! picks the line, and each of the digest's first eight bytes picks a bit in one word, modulo 64.
+//!
+//! Four runs of one range and of like size are merged. A result of over 2²¹ decisions is cut into quarters of the
+//! range, so no merge is large. A merge drops the decisions that the checkpoint has as retired. The manifest holds each
+//! run's length, and the offset and checksum of its index.
 
 use std::io::{self, Read};
 use std::ops::Range;

@@ -1,7 +1,8 @@
 """The keys of one of LangGraph's threads: records, and the pieces that their values share.
 
 A writer leaves out the pieces that it knows to be stored. Whoever deletes pieces rewrites the key `era`, on which every
-such write is guarded, and is itself guarded on `writes`, which every write adds to.
+such write is guarded, and is itself guarded on `writes`, which every write adds to. A piece is `pieces/THREAD/DIGEST` under
+`.smpdc/langgraph/`, by the first 16 bytes of its SHA-256.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -1,4 +1,12 @@
 //! `smpdc doctor --gpu`: real kernels on leased buffers, through the running daemon.
+//!
+//! | Check | Does |
+//! |---|---|
+//! | `gpu` | loads the kernel |
+//! | `host_lease`, `device_lease` | runs a kernel on a 64 MiB lease, waits through the daemon, stores, commits, and compares the bytes |
+//! | `late_result` | takes the role over and commits while a kernel runs; the result must be stale |
+//! | `killed_holder` | kills a process whose buffer is pending; the lease must end |
+//! | `copy_rates` | prints the rates to and from the GPU, for leased and for pageable memory |
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};

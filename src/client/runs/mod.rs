@@ -1,4 +1,4 @@
-//! Looking at the runs of Python's workflows, and steering them. `docs/format.md` describes their keys.
+//! Looking at the runs of Python's workflows, and steering them. `python/smpdc/_runs/records.py` has their keys.
 
 mod changes;
 mod records;

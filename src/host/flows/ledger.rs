@@ -2,6 +2,12 @@
 //!
 //! The end of a process needs no write, since the next start sees it too. Names that have ended are forgotten
 //! in the order of their ends, and a floor keeps their generations from coming back.
+//!
+//! A file under `flows/` is named `UID:NAME`. One with a bare name is from release `6b5a335`: the daemon raises the
+//! floor above its generation, and renames it after its holder or removes it. Each file is `SMPDCFLW`, a 32-bit
+//! version, the checksum of the rest, and JSON: `generation`, and the `grant` of a flow that was not released, with the
+//! fingerprint and signer of any cards. It is written as `_new`, flushed and renamed. A grant counts only while its
+//! boot, pid namespace, pid and start time name a live process.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{self, DirBuilder, File};

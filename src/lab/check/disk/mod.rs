@@ -1,4 +1,4 @@
-//! A disk in memory that does the worst that `docs/format.md` allows a disk to do.
+//! A disk in memory that does the worst that `docs/guarantees.md` allows a disk to do.
 
 mod calls;
 mod nodes;
