@@ -431,7 +431,7 @@ class Domain(Workflows):
     async def progress(self) -> None:
         """Says that this flow is getting on, so that its `hang_after` starts anew, as it does with each commit.
 
-        It is cheap enough for any loop, and does not fail or wait if the daemon is away.
+        It is cheap enough for any loop, and does not fail if the daemon is away.
         """
         await self._session.progress()
 

@@ -31,6 +31,16 @@ def parent_of(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
+def children_of(pid):
+    with suppress(OSError):
+        return [
+            int(it)
+            for task in Path(f"/proc/{pid}/task").iterdir()
+            for it in (task / "children").read_text().split()
+        ]
+    return []
+
+
 def send(pid, how=signal.SIGKILL):
     with suppress(ProcessLookupError):
         os.kill(pid, how)

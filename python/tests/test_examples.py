@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from supervising import Site, send, until
+from supervising import Site, children_of, send, until
 
 import smpdc
 
@@ -43,8 +43,7 @@ def disturb(site, chaos, up, flows, faults, position):
             time.sleep(pause)
             up.send_signal(signal.SIGCONT)
         elif pid is not None:
-            lists = Path(f"/proc/{pid}/task").glob("*/children")
-            victim = chaos.choice([pid, *(int(child) for it in lists for child in it.read_text().split())])
+            victim = chaos.choice([pid, *children_of(pid)])
             send(victim, signal.SIGKILL if fault == "kill a process" else signal.SIGSTOP)
             if fault == "pause a process":
                 time.sleep(pause)

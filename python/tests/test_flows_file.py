@@ -28,6 +28,8 @@ def test_a_fault_is_named_with_its_line_before_anything_starts(site):
         "cores = 1.5": "whole number",
         'exclusive = "yes"': "true or false",
         'restart = "sometimes"': "on-failure, always, never",
+        "restart = true": "on-failure, always, never",
+        'cards = "missing"': "no cards",
         "hang_after = 600": "unit",
         "standby = -1": "`standby` cannot be",
         'after = ["c"]': "no flow of this file",

@@ -1,11 +1,12 @@
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
 
 import pytest
-from supervising import Site, is_alive, parent_of, send, until
+from supervising import Site, children_of, is_alive, parent_of, send, until
 
 import smpdc
 
@@ -165,12 +166,13 @@ def test_a_hung_holder_is_fenced_in_spite_of_its_heartbeats(site, d):
         threading.Thread(target=lambda: list(d.watch("never", background=True)), daemon=True).start()
         with d.lead("main", ttl=0.3):
             if d.commit(add={"starts": 1}).sums["starts"] == 1:
-                d.queue("jobs").work(lambda *_: time.sleep(1000), concurrency=2)
+                d.queue("jobs").work(lambda job, _: time.sleep(job.payload), concurrency=2)
         """,
         'hang_after = "2s"',
         "standby = 1",
     )
-    d.queue("jobs").put("hangs")
+    for seconds in (1000, 0):
+        d.queue("jobs").put(seconds)
     ended = site.run("up")
     assert ended.returncode == 0 and "no progress for 2s" in ended.stderr and d.get("starts") == 2
 
@@ -241,7 +243,9 @@ def test_a_handoff_lets_a_worker_finish_its_job(site, d):
             while not os.path.exists("asked"):
                 time.sleep(0.01)
             time.sleep(0.5)
-        d.queue("jobs").work(work)
+        import threading
+        threading.Thread(target=d.queue("jobs").work, args=(work,)).start()
+        d.queue("idle").work(work)
         """
     )
     key = d.queue("jobs").put("this")
@@ -280,3 +284,46 @@ def test_a_dead_process_keeps_no_role_or_job_across_a_restart(daemon, d, dies):
         daemon.start()
     with d.lead("main", timeout=0 if dies == "before" else 60):
         assert d.queue("jobs").work(lambda *_: None, jobs=1, idle=0) == 1
+
+
+@pytest.mark.parametrize("driver", ["d.run(steps, id='r')", "d.start(steps, id='r'); d.serve(idle=0.5)"])
+def test_a_handoff_stops_a_workflow_between_two_steps(site, d, driver):
+    site.flow(
+        f"""
+        def step(number):
+            print("step", number, "by", os.environ["SMPDC_FLOW_GENERATION"])
+            time.sleep(0.1)
+        @d.workflow
+        def steps(run):
+            for number in range(1000):
+                run.step(step, number, at_most_once=True)
+        {driver}
+        """
+    )
+    site.start()
+    until(lambda: "step 1 " in site.output)
+    assert site.run("flow", "restart", "a").returncode == 0
+    until(lambda: "by 2" in site.output)
+    numbers = [int(number) for number in re.findall(r"step (\d+)", site.output)]
+    assert numbers == list(range(len(numbers))) and "stop_timeout" not in site.output
+
+
+@pytest.mark.parametrize("work", ["d.progress()", "d.commit(add={'n': 1})"])
+def test_a_successor_that_takes_no_role_gets_ready_all_the_same(site, d, work):
+    loop = f"print('working')\nwhile True: {work}"
+    site.flow(loop if "progress" in work else LEADER)
+    site.start()
+    until(lambda: site.listed().get("last_progress_ms"))
+    site.flow(loop)
+    assert site.run("flow", "restart", "a").returncode == 0 and site.settled()["generation"] == 2
+
+
+def test_a_stopped_standby_is_passed_over(site, d):
+    site.flow(LEADER, "standby = 1")
+    up, (pid, *_) = site.start(), holder(d)
+    site.settled(standbys=1)
+    (standby,) = {child for keeper in children_of(up.pid) for child in children_of(keeper)} - {pid}
+    send(standby, signal.SIGSTOP)
+    until(lambda: "standbys" not in site.listed())
+    send(pid)
+    assert holder(d, other_than=pid)[0] != standby

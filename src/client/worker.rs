@@ -19,6 +19,7 @@ use crate::domain::Domain;
 use crate::pending::Pending;
 use crate::retry::when_available;
 
+const BUSY_POLL: Duration = Duration::from_millis(100);
 /// After a claim was refused for a cause that passes: a recovering domain, or a full disk.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(200);
 const LEASE_MIN: Duration = Duration::from_millis(10);
@@ -263,14 +264,18 @@ impl Dispatcher<'_> {
 
     fn send_claim(&mut self) -> Result<(), Error> {
         let Worker { domain, target, concurrency, lease, poll, attempts, .. } = self.worker;
+        // Once the work in hand is done, a wait that says so must soon follow.
+        let background = !self.leases.is_empty();
+        let poll = if background { BUSY_POLL.min(*poll) } else { *poll };
         let claim = domain.client.send(EffectClaim {
             domain: domain.name.clone(),
             target: target.clone(),
             max: Some(concurrency - self.leases.len()),
             lease_ms: Some(milliseconds(*lease)),
-            wait_ms: if self.until_idle { 0 } else { milliseconds(*poll).max(1) },
+            wait_ms: if self.until_idle { 0 } else { milliseconds(poll).max(1) },
             attempts_max: *attempts,
             tied: true,
+            background,
             ..EffectClaim::default()
         })?;
         self.claim = Some((claim, self.leases.is_empty()));

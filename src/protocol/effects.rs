@@ -74,6 +74,8 @@ params! {
         attempts_max: Option<u32>,
         /// The lease also ends with this connection.
         tied: bool,
+        /// The caller has work in hand, so this wait does not excuse a hang.
+        background: bool,
         /// Claims only the first effect of that commit, and even while it waits out a delay.
         index: Option<u64>,
     };

@@ -97,6 +97,7 @@ impl Flow {
                 has_progressed |= instance.observe(info, interval) && holder == Some(info.keeper);
             } else if instance.info.is_none() {
                 instance.silence += interval;
+                instance.observed += interval;
             }
         }
         if has_progressed {
@@ -114,6 +115,11 @@ impl Flow {
     pub fn abandon(&mut self, cause: impl Display) {
         self.say(format_args!("is not started, since {cause}"));
         self.conclude(FlowState::Failed);
+    }
+
+    /// It was never started, because an earlier flow had failed.
+    pub fn is_abandoned(&self) -> bool {
+        self.state() == FlowState::Failed && self.last_exit.is_none()
     }
 
     pub fn stop(&mut self) {
@@ -156,7 +162,9 @@ impl Flow {
         let exit = holder.exit().expect("it has ended or is killed");
         (self.last_exit, self.report.last_exit) = (Some(exit), Some(exit.to_string().into()));
         self.report.hangs += u64::from(exit == Exit::Hang);
-        if !holder.is_asked {
+        if holder.is_asked && holder.is_killed() {
+            self.say("has not finished within its `stop_timeout`, and is killed");
+        } else if !holder.is_asked {
             self.after_run(
                 exit,
                 &holder.epitaph(),
@@ -167,11 +175,12 @@ impl Flow {
     }
 
     fn after_run(&mut self, exit: Exit, epitaph: &str, run: &Run) {
+        let has_heir = self.standbys.iter().any(Instance::can_take_over);
         match (exit, self.plan.policy.restart) {
             (Exit::SUCCESS, Restart::OnFailure | Restart::Never) => {
                 return self.conclude(FlowState::Succeeded);
             }
-            (_, Restart::Never) if self.standbys.is_empty() => {
+            (_, Restart::Never) if !has_heir => {
                 self.say(format_args!("has failed ({epitaph})"));
                 return self.conclude(FlowState::Failed);
             }
@@ -179,7 +188,7 @@ impl Flow {
         }
         match self.backoff.after(run) {
             Ok(pause) => {
-                match self.standbys.is_empty() {
+                match !has_heir {
                     true => self.say(format_args!(
                         "has ended ({exit}), and starts again in {}",
                         format_duration(pause)
@@ -224,13 +233,17 @@ impl Flow {
         if self.holder.is_some() {
             return;
         }
-        // The oldest, since a promotion fences all that started earlier.
-        let registered =
-            (0..self.standbys.len()).filter_map(|at| Some((self.standbys[at].generation()?, at)));
-        if let Some((_, at)) = registered.filter(|&(_, at)| self.standbys[at].exit().is_none()).min() {
+        // The oldest that is ready, since a promotion fences all that started earlier.
+        let heirs = (0..self.standbys.len()).filter(|&at| self.standbys[at].can_take_over());
+        if let Some(at) =
+            heirs.min_by_key(|&at| (!self.standbys[at].is_ready(), self.standbys[at].generation()))
+        {
             match promote(daemon, &self.plan, &mut self.standbys[at]) {
                 Ok(()) => {
                     let standby = self.standbys.remove(at);
+                    let earlier =
+                        self.standbys.iter_mut().filter(|it| it.generation() < standby.generation());
+                    earlier.for_each(Instance::kill);
                     self.seat(standby);
                 }
                 Err(Failure::Away) => {}
@@ -241,7 +254,7 @@ impl Flow {
             }
             return;
         }
-        // A new process would be ready as soon as one that has not even registered.
+        // They are stopped, or have not even registered.
         self.dismiss_standbys();
         let is_clear = self.successor.is_none() && self.leavers.iter().all(Instance::is_over);
         if is_clear && self.start_due <= Instant::now() {
@@ -270,8 +283,8 @@ impl Flow {
     }
 
     fn fill_standbys(&mut self, launcher: &Launcher) {
-        // After the holder, so that their generations are above its.
-        let is_due = self.has_cores()
+        // Only the daemon can hold a standby back, so a program that does not use it would run twice.
+        let is_due = self.holder.as_ref().is_some_and(|holder| holder.is_seen)
             && self.successor.is_none()
             && self.standby_due.is_some_and(|due| due <= Instant::now());
         while is_due && self.standbys.len() < self.plan.policy.standbys {
@@ -365,7 +378,7 @@ impl Flow {
                     Err(Failure::Refused(error)) => self.fail_handoff(&error.to_string()),
                 }
             }
-            _ if instance.silence >= limit.max(2 * READY_UNSEEN) => {
+            _ if instance.observed >= limit.max(2 * READY_UNSEEN) => {
                 self.fail_handoff(&format!("its successor was not ready after {}", format_duration(limit)));
             }
             _ => {}

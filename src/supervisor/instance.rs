@@ -1,5 +1,6 @@
 //! One start of a flow's command: its keeper, its output, and how long it has gone without progress.
 
+use std::io::Read;
 use std::os::fd::AsFd;
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
@@ -13,7 +14,7 @@ use protocol::{InstanceInfo, Start};
 
 use crate::backoff::Run;
 use crate::orphans::{MARK_VARIABLE, Orphans};
-use crate::output::{LastLine, relay};
+use crate::output::Output;
 use crate::plan::Plan;
 
 /// Tells `smpdc run` that a keeper has started it, and as what.
@@ -78,7 +79,7 @@ pub struct Instance {
     inbox: Arc<Mutex<News>>,
     /// As of the last `refresh`, so that it stands still while the supervisor decides.
     news: News,
-    last_line: Arc<LastLine>,
+    output: Arc<Output>,
     started: Instant,
     /// `None` until it has registered.
     pub info: Option<InstanceInfo>,
@@ -86,6 +87,8 @@ pub struct Instance {
     /// Whether it has ever spoken to the daemon.
     pub is_seen: bool,
     pub silence: Duration,
+    /// Its age, less the time in which the daemon or the supervisor stood still.
+    pub observed: Duration,
     pub is_asked: bool,
     pub has_hung: bool,
     /// When it is killed, if it is ending.
@@ -106,16 +109,19 @@ impl Instance {
         let input = launcher.prefix_width.is_none().then(|| stdin.as_fd());
         let (mut keeper, channel) = Keeper::spawn(command, &plan.arguments, input)?;
 
-        let (inbox, last_line) = (Arc::<Mutex<News>>::default(), Arc::<LastLine>::default());
-        let ((is_relaying, relayed), output) = (bounded::<()>(0), keeper.take_output());
+        let (inbox, output) = (Arc::<Mutex<News>>::default(), Arc::<Output>::default());
+        let ((is_relaying, relayed), pipes) = (bounded::<()>(0), keeper.take_output());
         let start_threads = || {
-            if let Some(((stdout, stderr), width)) = output.zip(launcher.prefix_width) {
+            if let Some(((stdout, stderr), width)) = pipes.zip(launcher.prefix_width) {
                 let prefix = format!("{:width$} | ", plan.flow.as_str());
-                let (held, last_line) = ((is_relaying.clone(), prefix.clone()), last_line.clone());
-                thread::Builder::new().spawn(move || relay(stdout, &{ held }.1, io::stdout(), |_| ()))?;
-                let held = (is_relaying.clone(), prefix);
-                thread::Builder::new()
-                    .spawn(move || relay(stderr, &{ held }.1, io::stderr(), |line| last_line.note(line)))?;
+                let start = |from: Box<dyn Read + Send>, is_error| {
+                    let (is_relaying, prefix, output) = (is_relaying.clone(), prefix.clone(), output.clone());
+                    thread::Builder::new().spawn(move || {
+                        output.relay(from, &prefix, is_error);
+                        drop(is_relaying);
+                    })
+                };
+                start(Box::new(stdout), false).and_then(|_| start(Box::new(stderr), true))?;
             }
             let (inbox, wake) = (inbox.clone(), launcher.wake.clone());
             thread::Builder::new().spawn(move || listen(&channel, &relayed, &inbox, &wake))
@@ -125,12 +131,13 @@ impl Instance {
             keeper,
             inbox,
             news: News::default(),
-            last_line,
+            output,
             started: Instant::now(),
             info: None,
             has_progressed: false,
             is_seen: false,
             silence: Duration::ZERO,
+            observed: Duration::ZERO,
             is_asked: false,
             has_hung: false,
             deadline: None,
@@ -168,9 +175,10 @@ impl Instance {
         let is_running = !self.news.is_stopped;
         if has_progressed || (is_running && (info.idle || info.waits != waits)) {
             self.silence = Duration::ZERO;
-        } else if !(is_running && info.blocked) {
+        } else if !(is_running && (info.blocked || self.output.is_blocked())) {
             self.silence += interval;
         }
+        self.observed += interval;
         self.is_seen |= info.seen;
         self.has_progressed |= has_progressed;
         has_progressed
@@ -185,8 +193,12 @@ impl Instance {
         self.info.as_ref().map(|info| info.generation)
     }
 
+    pub fn can_take_over(&self) -> bool {
+        self.info.is_some() && self.exit().is_none() && !self.news.is_stopped
+    }
+
     pub fn is_ready(&self) -> bool {
-        self.info.as_ref().is_some_and(|info| info.ready) && self.exit().is_none() && !self.news.is_stopped
+        self.info.as_ref().is_some_and(|info| info.ready) && self.can_take_over()
     }
 
     pub fn age(&self) -> Duration {
@@ -230,7 +242,7 @@ impl Instance {
     /// Its exit, and the last line of its standard error.
     pub fn epitaph(&self) -> String {
         let exit = self.exit().map(|exit| exit.to_string()).unwrap_or_default();
-        match self.last_line.text() {
+        match self.output.last_error() {
             line if line.is_empty() => exit,
             line => format!("{exit}: {line}"),
         }

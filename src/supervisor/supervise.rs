@@ -101,7 +101,8 @@ impl Supervisor<'_> {
 /// Lets the flows start that wait for no other any more.
 fn release_due(flows: &mut [Flow]) {
     for at in 0..flows.len() {
-        if flows[at].state() != FlowState::Waiting {
+        let is_abandoned = flows[at].is_abandoned();
+        if flows[at].state() != FlowState::Waiting && !is_abandoned {
             continue;
         }
         let named = |name: &Text| flows.iter().find(|flow| flow.plan.flow == *name);
@@ -117,6 +118,8 @@ fn release_due(flows: &mut [Flow]) {
             .filter_map(named)
             .all(|near| near.has_cores() || near.last_exit.is_some() || near.has_ended());
         match failed {
+            Some(_) if is_abandoned => {}
+            None if is_abandoned => flows[at].report.state = FlowState::Waiting,
             Some(earlier) => flows[at].abandon(format_args!("{earlier} has failed")),
             None if is_due => flows[at].release(),
             None => {}

@@ -1,15 +1,11 @@
 """A worker's loop: claim what is due, and work on several claims at once."""
 
 import math
-import os
-import signal
-import sys
-import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 
+from .. import _handoff
 from .._errors import Unavailable
 from .._transport.link import Completion, Fields, Reply, Task
 from .._transport.session import PAGE_ITEMS, POLL_MS, Backoff, Session
@@ -19,6 +15,8 @@ from .claims import HAND_BACK_SECONDS, Claim, Leases, hand_back
 # How soon a worker that waits for more claims sees that its work has ended.
 _BUSY_POLL_SECONDS = 0.1
 _POLL_SECONDS_MIN = 0.01
+# A worker that is asked to finish waits for the answer, which may bring it a job.
+_IDLE_POLL_SECONDS = 0.25 if _handoff.IS_SUPERVISED else POLL_MS / 1000
 
 
 class Idleness:
@@ -36,41 +34,11 @@ class Idleness:
         # Those who have found nothing by the deadline. It is replaced, so that no earlier look counts.
         self.unemployed: set[object] = set()
 
-    @contextmanager
-    def finishing_when_asked(self) -> Iterator[None]:
-        """Under a supervisor, SIGTERM ends the process only once the work in hand is done, so a handoff repeats none."""
-        is_main = threading.current_thread() is threading.main_thread()
-        if not (
-            is_main
-            and "SMPDC_SUPERVISOR" in os.environ
-            and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-        ):
-            yield
-            return
-        pid, is_asked = os.getpid(), False
-
-        def finish(*_: object) -> None:
-            nonlocal is_asked
-            if pid != os.getpid():
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                signal.raise_signal(signal.SIGTERM)
-            is_asked = self.is_over = True
-            if not self.busy:
-                sys.exit(128 + signal.SIGTERM)
-
-        signal.signal(signal.SIGTERM, finish)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if is_asked:
-            sys.exit(128 + signal.SIGTERM)
-
     def poll_seconds(self, dispatcher: object) -> float:
         if self.busy:
             return _BUSY_POLL_SECONDS
         least = _POLL_SECONDS_MIN if dispatcher in self.unemployed else 0
-        return min(max(self._deadline - time.monotonic(), least), POLL_MS / 1000)
+        return min(max(self._deadline - time.monotonic(), least), _IDLE_POLL_SECONDS)
 
     def note_nothing(self, dispatcher: object, unemployed: set[object]) -> None:
         if not self.busy and time.monotonic() >= self._deadline:
@@ -113,7 +81,8 @@ class Dispatcher:
                 self._running.pop(claim, None)
                 failure = failure or (outcome if isinstance(outcome, BaseException) else None)
                 done += outcome is True
-            room = 0 if failure or idleness.is_over else min(concurrency, most - done) - len(self._running)
+            is_over = failure or idleness.is_over or _handoff.is_asked
+            room = 0 if is_over else min(concurrency, most - done) - len(self._running)
             if room > 0:
                 unemployed = idleness.unemployed
                 claims = await self._claim(min(math.ceil(room), PAGE_ITEMS), idleness.poll_seconds(self))
@@ -162,7 +131,12 @@ class Dispatcher:
     async def _claim(self, count: int, seconds: float) -> list[Claim]:
         backoff, params = (
             Backoff(self._session),
-            {**self._terms, "max": count, "wait_ms": milliseconds(seconds)},
+            {
+                **self._terms,
+                "max": count,
+                "wait_ms": milliseconds(seconds),
+                "background": bool(self._idleness.busy),
+            },
         )
         while True:
             try:

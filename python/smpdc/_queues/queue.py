@@ -8,6 +8,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any, Literal
 
+from .. import _handoff
 from .._commits.branch import Branch, Policy, effect_fields
 from .._commits.calls import check_function
 from .._commits.keys import admit
@@ -16,7 +17,7 @@ from .._results import CommitKey, DeadLetter, Job, moment
 from .._transport.link import Fields
 from .._transport.session import PAGE_ITEMS, POLL_MS, Session
 from .._values import check_name, check_positive, check_seconds, convert, decode, encode, milliseconds
-from .claims import Leases
+from .claims import Claim, Leases
 from .dispatch import Dispatcher, Idleness
 from .job import Worker
 
@@ -32,6 +33,7 @@ class Queue:
         self._session = session
         self._fence = fence
         self._name = check_name("a queue's name", name)
+        _handoff.listen()
 
     async def put(
         self,
@@ -90,14 +92,20 @@ class Queue:
         worker = Worker(
             session, self._fence(), self._name, body, then, type, lease, attempts, backoff, timeout
         )
-        leases, idleness = Leases(session, lease), Idleness(idle)
-        with leases.in_use(), idleness.finishing_when_asked():
+        leases = Leases(session, lease)
+
+        async def run_job(claim: Claim) -> bool:
+            async with _handoff.work(session.runtime, has_begun=True):
+                return await worker.run_job(claim)
+
+        with leases.in_use():
             terms = {"target": self._name, "attempts_max": attempts}
-            dispatcher = Dispatcher(session, leases, idleness, worker.run_job, **terms)
+            dispatcher = Dispatcher(session, leases, Idleness(idle), run_job, **terms)
             try:
-                return await dispatcher.run(
-                    concurrency, math.inf if jobs is None else jobs, in_place=concurrency == 1
-                )
+                async with _handoff.work(session.runtime):
+                    return await dispatcher.run(
+                        concurrency, math.inf if jobs is None else jobs, in_place=concurrency == 1
+                    )
             finally:
                 await dispatcher.close(counts=True)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from .. import _handoff
 from .._commits.branch import Branch
 from .._commits.calls import TimedOut, call, call_beside, cancellations, current_task, is_own_failure
 from .._commits.transact import transact
@@ -77,6 +78,15 @@ async def perform(
     journal: Journal, at: str, called: Fields, function: Callable[[], object], options: Options
 ) -> tuple[Fields, BaseException | None]:
     """Returns the step's record, and the exception that it stands for."""
+    if options.pure or not _handoff.IS_SUPERVISED:
+        return await _perform(journal, at, called, function, options)
+    async with _handoff.work(journal.session.runtime):
+        return await _perform(journal, at, called, function, options)
+
+
+async def _perform(
+    journal: Journal, at: str, called: Fields, function: Callable[[], object], options: Options
+) -> tuple[Fields, BaseException | None]:
     runtime, began_ms, cancelled = journal.session.runtime, now_ms(), cancellations()
     if options.at_most_once:
         journal.note(at, {**called, "status": "started", "time_ms": began_ms})

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, overload
 
+from .. import _handoff
 from .._commits.calls import check_function
 from .._errors import Conflict, Denied, Invalid, NotCommitted, NotFound
 from .._queues.claims import Claim, Leases
@@ -66,6 +67,7 @@ class Workflows:
             raise Invalid(f"keep must be from 0 seconds to 100 years, not {keep!r}")
         name = _check_workflow(getattr(function, "__name__", "") if name is None else name)
         registered = self._workflows[name] = Workflow(function, name, keep)
+        _handoff.listen()
         return registered
 
     def _find(self, workflow: Workflow[T] | str) -> Workflow[T]:
@@ -183,7 +185,7 @@ class Workflows:
                 idleness.is_over = True
                 ended.set()
 
-        with leases.in_use(), idleness.finishing_when_asked():
+        with leases.in_use():
             dispatchers = [
                 Dispatcher(
                     session,

@@ -226,8 +226,7 @@ class Session:
         self.check_open()
         if time.monotonic() >= self._progress_due:
             with suppress(Unavailable):
-                reply = self.link().send("flow.progress", {})
-                await reply.link.wait(reply, timeout=_PROGRESS_SECONDS)
+                await self.link().send("flow.progress", {}).get()
             self._progress_due = time.monotonic() + _PROGRESS_SECONDS
 
     async def roleless_fence(self, link: Link) -> str:

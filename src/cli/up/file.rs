@@ -3,10 +3,11 @@
 //! A flow's keys are the options of `smpdc run`, and are checked by its parser, so the two cannot drift apart.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::env;
 use std::error::Error;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -39,13 +40,20 @@ struct Fault(usize, String);
 
 /// Each flow gets `daemon_variables`, which the file cannot set.
 pub fn read(path: &Path, daemon_variables: &[(&str, PathBuf)]) -> Result<Vec<Plan>> {
-    let text = File::open(path).and_then(|file| io::read_to_string(file.take(FILE_BYTES_MAX + 1)));
-    let text = text.with_context(|| format!("cannot read the flows file {path:?}"))?;
-    ensure!(text.len() as u64 <= FILE_BYTES_MAX, "{path:?} is over the limit of {FILE_BYTES_MAX} bytes");
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read the flows file {path:?}"))?;
+    ensure!(bytes.len() as u64 <= FILE_BYTES_MAX, "{path:?} is over the limit of {FILE_BYTES_MAX} bytes");
+    let text = str::from_utf8(&bytes).map_err(|error| {
+        anyhow!(
+            "{path:?}, line {}: this is not UTF-8; save the file as that",
+            1 + lines_before(&bytes, error.valid_up_to())
+        )
+    })?;
     // Also within a string of several lines, where a shell would take the carriage return for part of a word.
     let text = text.replace("\r\n", "\n");
     plans(&text, path.parent().unwrap_or(path), daemon_variables).map_err(|Fault(at, cause)| {
-        let number = text.bytes().take(at).filter(|&byte| byte == b'\n').count();
+        let number = lines_before(text.as_bytes(), at);
         let hint = pasted::hint(text.lines().nth(number).unwrap_or_default());
         anyhow!("{path:?}, line {}: {}{hint}", number + 1, crate::output::line(&cause))
     })
@@ -120,23 +128,18 @@ fn plan(name: &Spanned<String>, table: &Table, folder: &Path) -> Result<Plan, Fa
         taken.map_err(|cause| Fault(key.span().start, cause))?;
     }
     let Some(program) = command.first() else { return Err(whole(format!("flow {name} has no `command`"))) };
-    // An earlier flow may yet make them.
-    if after.is_empty() {
-        if !directory.is_dir() {
-            return Err(at(table, "directory", format!("there is no directory {directory:?}")));
-        }
-        let path =
-            environment.iter().find(|it| it.0 == "PATH").map(|it| it.1.clone()).or(std::env::var_os("PATH"));
-        let within = |path: OsString| {
-            std::env::join_paths(std::env::split_paths(&path).map(|it| directory.join(it))).ok()
-        };
-        if which::which_in(program, within(path.unwrap_or("/bin:/usr/bin".into())), &directory).is_err() {
-            return Err(at(
-                table,
-                "command",
-                format!("there is no program {program:?} that this user can run"),
-            ));
-        }
+    let path = environment.iter().find(|it| it.0 == "PATH").map(|it| it.1.clone());
+    // An earlier flow may yet make the flow's own files.
+    let is_first = after.is_empty();
+    if is_first && !directory.is_dir() {
+        return Err(at(table, "directory", format!("there is no directory {directory:?}")));
+    }
+    let cards = table.get("cards").and_then(Value::as_str).map(|cards| directory.join(cards));
+    if let Some(cards) = cards.filter(|cards| is_first && !cards.exists()) {
+        return Err(at(table, "cards", format!("there are no cards at {cards:?}")));
+    }
+    if (is_first || (path.is_none() && !program.contains('/'))) && !can_run(program, path, &directory) {
+        return Err(at(table, "command", format!("there is no program {program:?} that this user can run")));
     }
     let words: Vec<_> = options.into_iter().chain(["--".into()]).chain(command).collect();
     let args = parse(&words).map_err(|error| whole(conflict(&error)))?;
@@ -147,6 +150,16 @@ fn plan(name: &Spanned<String>, table: &Table, folder: &Path) -> Result<Plan, Fa
         after: after.into_iter().map(Into::into).collect(),
         ..args.plan(arguments)
     })
+}
+
+fn can_run(program: &str, path: Option<OsString>, directory: &Path) -> bool {
+    let path = path.or_else(|| env::var_os("PATH")).unwrap_or("/bin:/usr/bin".into());
+    let path = env::join_paths(env::split_paths(&path).map(|folder| directory.join(folder))).unwrap_or(path);
+    which::which_in(program, Some(path), directory).is_ok()
+}
+
+fn lines_before(text: &[u8], at: usize) -> usize {
+    text.iter().take(at).filter(|&&byte| byte == b'\n').count()
 }
 
 /// What one key says, as `smpdc run` takes it.
@@ -166,6 +179,7 @@ fn options_for(key: &str, value: &Value) -> Result<Vec<String>, String> {
             return Ok(is_set.then(|| format!("--{long}")).into_iter().collect());
         }
         (ArgAction::SetTrue, _) => return Err(format!("`{key}` is true or false, without quotes")),
+        (_, Value::Boolean(word)) => vec![word.to_string()],
         (ArgAction::Append, _) => texts(key, value)?,
         _ => vec![text(key, value)?],
     };

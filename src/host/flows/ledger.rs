@@ -132,6 +132,10 @@ impl Ledger {
         self.names.values().map(|name| name.generation).fold(self.floor, u64::max)
     }
 
+    pub fn knows(&self, flow: &FullName) -> bool {
+        self.names.contains_key(flow)
+    }
+
     pub fn next_generation(&self, flow: &FullName) -> u64 {
         self.names.get(flow).map_or(self.floor, |name| name.generation) + 1
     }

@@ -194,7 +194,9 @@ impl FlowTable {
             kept: request.supervised.map(kept).transpose().map_err(out_of_reach)?,
         };
         // A flow must be able to come back after its neighbour has finished.
-        grant.wishes.near.take_if(|near| grant.kept.is_some() && self.floor().cpus_of(near).is_none());
+        let has_ended =
+            |near: &str| self.ledger.knows(&FullName::parse(near, 0)) && self.floor().cpus_of(near).is_none();
+        grant.wishes.near.take_if(|near| grant.kept.is_some() && has_ended(near));
         Ok((process, grant))
     }
 

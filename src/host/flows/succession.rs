@@ -95,7 +95,7 @@ impl FlowTable {
         mut grant: Grant,
         allowance: &Allowance,
     ) -> Result<FlowInfo, Error> {
-        if let Some(earlier) = self.grants().find(|it| it.is_standby() && it.has_same_holder(&grant)) {
+        if let Some(earlier) = self.grants().find(|it| it.kept.is_some() && it.has_same_holder(&grant)) {
             return Ok(self.describe(grant.uid, &earlier.full_name(), &self.floor().occupancy()));
         }
         self.check_room()?;

@@ -12,6 +12,9 @@ use protocol::wire::Id;
 use protocol::{Answer, DaemonRequest, Decision, DecisionAcross, DomainRequest, ErrorKind, InstanceInfo};
 use protocol::{Reply, Request};
 
+/// A standby may set things up before its role. One that commits more than this is at work.
+const STANDBY_COMMITS_MAX: u64 = 16;
+
 /// Shared by its connections, on any shard, and by the thread that answers its supervisor.
 #[derive(Default)]
 pub struct Instance {
@@ -21,12 +24,11 @@ pub struct Instance {
     takes_role: Arc<AtomicBool>,
     is_ready: AtomicBool,
     is_seen: AtomicBool,
-    /// It has been given a claim, and has had no outcome of any since.
-    has_work: AtomicBool,
-    progress: AtomicU64,
+    commits: AtomicU64,
+    other_progress: AtomicU64,
     waits: AtomicU64,
     /// By `Purpose`.
-    unanswered: [AtomicU64; 4],
+    unanswered: [AtomicU64; 3],
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,8 +36,7 @@ enum Purpose {
     /// It is answered as soon as the daemon can.
     Prompt,
     Wait,
-    /// A worker with room for more also waits like this while its work hangs.
-    Claim,
+    /// A wait beside work, which may hang meanwhile.
     Background,
 }
 
@@ -70,9 +71,9 @@ impl Instance {
             generation,
             ready: self.is_standby.load(SeqCst) && self.is_ready.load(Relaxed),
             seen: self.is_seen.load(Relaxed),
-            progress: self.progress.load(Relaxed),
+            progress: self.commits.load(Relaxed) + self.other_progress.load(Relaxed),
             waits: self.waits.load(Relaxed),
-            idle: awaits(Purpose::Wait) || (awaits(Purpose::Claim) && !self.has_work.load(Relaxed)),
+            idle: awaits(Purpose::Wait),
             blocked: awaits(Purpose::Prompt),
         }
     }
@@ -93,10 +94,10 @@ impl Membership {
 
     /// Whether the request must wait until the instance is promoted.
     ///
-    /// A standby stops where it would take its role. If the program takes none, nothing says where its work begins,
+    /// A standby stops where it would take its role or a job. If the program takes none, nothing says where its work begins,
     /// so it stops before it can read what the holder is still changing.
     pub fn holds_back(&self, request: &Request) -> bool {
-        let Instance { takes_role, is_ready, .. } = &*self.instance;
+        let Instance { takes_role, is_ready, commits, .. } = &*self.instance;
         let is_for_role =
             matches!(request, Request::Domain(DomainRequest::OwnerAcquire(it)) if it.role.is_some());
         if !self.is_standby() {
@@ -104,8 +105,13 @@ impl Membership {
             return false;
         }
         let is_held_back = match request {
-            Request::Daemon(request) => matches!(request, DaemonRequest::FlowRegister(_)),
-            Request::Domain(_) | Request::Across(_) => is_for_role || !takes_role.load(Relaxed),
+            Request::Daemon(DaemonRequest::FlowRegister(params)) => params.supervised.is_none(),
+            Request::Daemon(DaemonRequest::FlowProgress(_)) => !takes_role.load(Relaxed),
+            Request::Daemon(_) => false,
+            Request::Domain(DomainRequest::EffectClaim(_)) => true,
+            Request::Domain(_) | Request::Across(_) => {
+                is_for_role || !takes_role.load(Relaxed) || commits.load(Relaxed) >= STANDBY_COMMITS_MAX
+            }
         };
         is_ready.fetch_or(is_held_back, Relaxed);
         is_held_back
@@ -126,8 +132,7 @@ impl Membership {
         if let Some(Request::Daemon(DaemonRequest::FlowProgress(_)) | Request::Domain(R::EffectSettle(_))) =
             request
         {
-            instance.progress.fetch_add(1, Relaxed);
-            instance.has_work.store(false, Relaxed);
+            instance.other_progress.fetch_add(1, Relaxed);
         }
         let purpose = request.map_or(Purpose::Prompt, purpose_of);
         if purpose == Purpose::Prompt || self.waits.try_insert(id.clone(), purpose).is_err() {
@@ -151,25 +156,17 @@ impl Membership {
             _ if purpose == Purpose::Background => false,
             Ok(Reply::Decision(Decision::UnknownDecision)) => true,
             Err(error) if error.kind == ErrorKind::Unavailable => true,
-            _ => purpose == Purpose::Wait || (purpose == Purpose::Claim && !instance.has_work.load(Relaxed)),
+            _ => purpose == Purpose::Wait,
         };
         if has_waited {
             instance.waits.fetch_add(1, Relaxed);
-        }
-        match answer {
-            Ok(Reply::Claims(claims)) if !claims.effects.is_empty() => instance.has_work.store(true, Relaxed),
-            // A refusal may have taken the work away.
-            Ok(Reply::Decision(_) | Reply::DecisionAcross(_)) | Err(_) => {
-                instance.has_work.store(false, Relaxed)
-            }
-            Ok(_) => {}
         }
         if let Ok(
             Reply::Decision(Decision::Committed(_) | Decision::AlreadyDecided(_))
             | Reply::DecisionAcross(DecisionAcross::Committed { .. } | DecisionAcross::AlreadyDecided { .. }),
         ) = answer
         {
-            instance.progress.fetch_add(1, Relaxed);
+            instance.commits.fetch_add(1, Relaxed);
         }
     }
 }
@@ -192,7 +189,8 @@ fn purpose_of(request: &Request) -> Purpose {
     };
     let (purpose, wait_ms) = match request {
         R::StateWatch(params) if params.background => (Purpose::Background, params.wait_ms),
-        R::EffectClaim(params) => (Purpose::Claim, params.wait_ms),
+        R::EffectClaim(params) if params.background => (Purpose::Background, params.wait_ms),
+        R::EffectClaim(params) => (Purpose::Wait, params.wait_ms),
         R::StateWatch(params) => (Purpose::Wait, params.wait_ms),
         R::OwnerAcquire(params) => (Purpose::Wait, params.wait_ms),
         R::BranchStatus(params) => (Purpose::Wait, params.wait_ms),
