@@ -327,3 +327,18 @@ def test_a_stopped_standby_is_passed_over(site, d):
     until(lambda: "standbys" not in site.listed())
     send(pid)
     assert holder(d, other_than=pid)[0] != standby
+
+
+def test_a_flow_that_finishes_during_a_handoff_does_not_run_again(site, d):
+    site.flow(
+        "print('started')\nwhile not d.get('done'): time.sleep(0.01)",
+        "[flows.b]",
+        'command = ["sleep", "1000"]',
+    )
+    site.start()
+    until(lambda: "started" in site.output)
+    site.flow("time.sleep(1000)")
+    restart = site.start("flow", "restart", "a")
+    until(lambda: site.listed()["state"] == "handoff" and site.listed()["generation"] == 1)
+    d.commit(put={"done": True})
+    assert restart.wait(60) == 1 and site.listed()["state"] == "succeeded"

@@ -414,7 +414,7 @@ impl Flow {
             self.say(format_args!("is not restarted: {error}"));
             error.truncate(error.floor_char_boundary(HANDOFF_ERROR_BYTES_MAX));
         }
-        self.report.handoff = Some(Handoff { ticket, error });
+        (self.report.handoff, self.restart_asked) = (Some(Handoff { ticket, error }), None);
     }
 }
 
